@@ -1,0 +1,3 @@
+from combs_jax.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,156 @@
+"""The cache as a whole: a store for each layer, and each row's position."""
+
+import dataclasses
+import functools
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Bool, Int
+
+from combs_jax.cache.pages import allocate, in_use, pages_for
+from combs_jax.cache.store import PAGE, Span, Store, round_up
+from combs_jax.errors import CombsError, whole_number
+from combs_jax.params import Params, weight_dtype
+from combs_jax.spec import MAX_LENGTH, ArchSpec
+from combs_jax.weights import format_bytes, nbytes
+
+RING_SLACK = 16  # tokens that can always be rewound after a ring has wrapped
+
+
+@struct.dataclass
+class Cache:
+    """Keys and values of the tokens seen so far. A value: no call changes it unless it is donated."""
+
+    layers: tuple[Store, ...]
+    lengths: Int[Array, " batch"]
+    peaks: Int[Array, " batch"]  # the greatest length so far, which says what a ring has overwritten
+    failed: Bool[Array, " batch"]  # rows that went wrong under a trace, where nothing can raise
+    table: Int[Array, "batch pages"] | None  # of a paged cache
+    rope_lengths: Int[Array, " batch"] | None  # pinned lengths for length-dependent RoPE
+    spec: ArchSpec = struct.field(pytree_node=False)
+    max_len: int = struct.field(pytree_node=False)
+    pool: int = struct.field(pytree_node=False)  # pages in all; 0 when contiguous
+
+    @property
+    def batch(self) -> int:
+        return self.lengths.shape[-1]
+
+    def __repr__(self) -> str:
+        if not isinstance(self.lengths, jax.Array) or isinstance(self.lengths, jax.core.Tracer):
+            return f"Cache(max_len={self.max_len}, lengths={self.lengths})"
+        kind = "paged" if self.pool else "contiguous"
+        lengths = np.array2string(np.asarray(self.lengths), threshold=8, separator=", ")
+        size = f"{format_bytes(nbytes(self))} of {self.layers[0].data.dtype}"
+        return f"Cache({kind}, batch={self.batch}, max_len={self.max_len}, lengths={lengths}, {size})"
+
+
+def default_dtype(params: Params) -> np.dtype:
+    """The params' dtype. But JAX 0.10 on a CPU converts a whole bfloat16 cache to write one token: six times slower."""
+    converts = jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
+    return np.dtype(np.float32) if converts else params.dtype
+
+
+def init_cache(
+    params: Params,
+    batch: int,
+    max_len: int,
+    *,
+    kind: Literal["contiguous", "paged"] = "contiguous",
+    dtype: DTypeLike | None = None,
+    rope_length: ArrayLike | None = None,
+    pages: int | None = None,
+    spec: ArchSpec | None = None,
+) -> Cache:
+    """An empty cache in which each of `batch` rows holds up to `max_len` tokens.
+
+    `dtype` is the params' by default, and may be "int8". `pages` sizes a paged cache's pool, by default for full rows.
+    `rope_length` pins the length that longrope and dynamic RoPE see: a number, or one a row.
+    """
+    batch, max_len = whole_number("batch", batch, 1, 2**20), whole_number("max_len", max_len, 1, MAX_LENGTH)
+    if kind not in ("contiguous", "paged"):
+        raise CombsError(f"kind must be 'contiguous' or 'paged', not {kind!r}")
+    if pages is not None and kind != "paged":
+        raise CombsError("pages= sizes the pool of a paged cache; pass kind='paged' with it")
+    pool = whole_number("pages", batch * pages_for(max_len) if pages is None else pages, 1) if kind == "paged" else 0
+    int8 = getattr(dtype, "__name__", str(dtype)) == "int8"
+    dtype = np.dtype(np.int8) if int8 else weight_dtype(default_dtype(params) if dtype is None else dtype)
+    cache = empty_cache(params.final_norm, spec or params.spec, batch, max_len, pool, dtype)
+    if rope_length is None:
+        return cache
+    pinned = jnp.asarray(rope_length)
+    if pinned.shape not in ((), (batch,)) or not jnp.issubdtype(pinned.dtype, jnp.integer):
+        raise CombsError(f"rope_length must be a whole number, or one for each of the {batch} rows")
+    return dataclasses.replace(cache, rope_lengths=cache.lengths + pinned.astype(jnp.int32))
+
+
+# `beside` is unused but kept: it puts the cache on the params' device.
+@functools.partial(jax.jit, static_argnums=range(1, 7), keep_unused=True)
+def empty_cache(
+    beside: Array, spec: ArchSpec, batch: int, max_len: int, pool: int, dtype: np.dtype, rings: bool = True
+) -> Cache:
+    def store(window: int | None) -> Store:
+        if rings and window is not None and (ring := round_up(window + RING_SLACK)) < max_len:
+            return Store.empty("ring", batch, spec.num_kv_heads, ring, spec.head_dim, dtype)
+        if pool:
+            return Store.empty("pages", pool, spec.num_kv_heads, PAGE, spec.head_dim, dtype)
+        return Store.empty("rows", batch, spec.num_kv_heads, round_up(max_len), spec.head_dim, dtype)
+
+    zeros = jnp.zeros(batch, jnp.int32)
+    table = jnp.full((batch, pages_for(max_len)), -1, jnp.int32) if pool else None
+    stores = tuple(store(layer.window) for layer in spec.layers)
+    return Cache(stores, zeros, zeros, jnp.zeros(batch, bool), table, None, spec, max_len, pool)
+
+
+def _refusals(cache: Cache, spec: ArchSpec, lengths: Any, count: Any) -> tuple[Any, Any]:
+    """The rows that `count` more tokens would overflow, and those they would carry across longrope's boundary."""
+    boundary = spec.longrope_boundary if cache.rope_lengths is None else None
+    boundary = MAX_LENGTH if boundary is None else boundary
+    return lengths + count > cache.max_len, (lengths > 0) & (lengths <= boundary) & (lengths + count > boundary)
+
+
+def check_room(cache: Cache, spec: ArchSpec, count: np.ndarray) -> None:
+    """Raises where `advance` would mark a row as failed."""
+    lengths, failed = jax.device_get((cache.lengths, cache.failed))
+    full, crossing = _refusals(cache, spec, lengths, count)
+    if failed.any():
+        raise CombsError(
+            f"row {failed.argmax()} of this cache failed under a trace (an overflow, a bad token id or an impossible "
+            "rewind; see cache.failed). Reset the row, or start from a new cache"
+        )
+    if full.any():
+        row = full.argmax()
+        raise CombsError(
+            f"the cache is full: row {row} holds {lengths[row]} of max_len={cache.max_len} tokens and cannot take "
+            f"{count[row]} more. Make the cache with a larger max_len"
+        )
+    if crossing.any():
+        raise CombsError(
+            f"row {crossing.argmax()} would grow past {spec.longrope_boundary} tokens, where longrope changes the "
+            "rotation of its cached keys. Prefill it again from an empty cache, or pin init_cache(..., rope_length=)"
+        )
+    if cache.table is not None and (wanted := (pages_for(lengths + count) - pages_for(lengths)).sum()):
+        free = cache.pool - int(in_use(cache.table, cache.pool).sum())
+        if wanted > free:
+            raise CombsError(
+                f"the cache is full: these tokens need {wanted} more pages and {free} of {cache.pool} are free. "
+                "Make the cache with more pages"
+            )
+
+
+def advance(
+    cache: Cache, spec: ArchSpec, count: Int[Array, " batch"], bad: Bool[Array, " batch"]
+) -> tuple[Cache, Span]:
+    """Books `count` more tokens a row. A row that is `bad` or has no room is marked as failed and takes none."""
+    full, crossing = _refusals(cache, spec, cache.lengths, count)
+    failed, table = cache.failed | bad | full | crossing, cache.table
+    if table is not None:
+        table, short = allocate(table, cache.pool, cache.lengths + jnp.where(failed, 0, count))
+        failed |= short
+    span = Span(cache.lengths, jnp.where(failed, 0, count), table=table)
+    lengths = span.start + span.count
+    peaks = jnp.maximum(cache.peaks, lengths)
+    return dataclasses.replace(cache, lengths=lengths, peaks=peaks, failed=failed, table=table), span

@@ -1,0 +1,1 @@
+"""The `combs-jax` command."""

@@ -1,0 +1,54 @@
+"""Choosing between a kernel and its twin, with nothing for the user to set."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+
+_PLAIN = jax.make_user_context(default_value=False)  # part of jit's cache key
+
+
+def plain_jax(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
+    """A context in which every model function uses plain JAX alone, as it does on chips without kernels."""
+    return _PLAIN(enabled or _PLAIN.value)
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+@functools.cache
+def _chip() -> str | None:
+    device = jax.local_devices()[0]
+    return getattr(device, "compute_capability", None) if "cuda" in device.client.platform_version.lower() else None
+
+
+def has_kernels() -> bool:
+    """Whether to use the kernels: only on the chip, and from the JAX release, on which they were checked."""
+    return not _PLAIN.value and _chip() == "9.0" and jax.__version_info__ >= (0, 11, 2)
+
+
+def when_differentiated(fast: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
+    """`fast`, except under grad and jvp."""
+    function = jax.custom_jvp(fast)
+    function.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
+    return function
+
+
+def with_twin(kernel: Callable[..., Any], twin: Callable[..., Any]) -> Callable[..., Any]:
+    """`kernel` on the GPU; `twin` under grad, jvp and vmap, and for arrays on another device."""
+
+    @jax.custom_batching.custom_vmap
+    def function(*args: Any) -> Any:
+        return lax.platform_dependent(*args, cuda=kernel, default=twin)
+
+    @function.def_vmap
+    def batched(_: int, in_batched: list[Any], *args: Any) -> tuple[Any, Any]:
+        axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(in_batched))
+        results = jax.vmap(twin, in_axes=axes)(*args)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return when_differentiated(lambda *args: function(*args), twin)

@@ -1,0 +1,43 @@
+"""Matrix products in plain JAX, in the forms that each backend runs fastest."""
+
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from combs_jax.kernels.dispatch import on_cpu
+from combs_jax.quant import Packed
+
+UNPACKED_AT_ONCE = 2**27  # weights; a larger packed matrix, which only a head is, is multiplied in parts
+
+
+def contract(subscripts: str, a: Array, b: Array, dtype: DTypeLike = jnp.float32) -> Array:
+    """An einsum that accumulates in float32, and never rounds float32 operands to TF32 or bfloat16."""
+    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
+    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=dtype)
+
+
+def matmul(
+    x: Float[Array, "rows width"], w: Array | Packed, dtype: DTypeLike = jnp.float32
+) -> Float[Array, "rows out"]:
+    """`x @ w.T`, as `dtype`."""
+    if isinstance(w, Packed):
+        return _packed_matmul(x, w, dtype)
+    if not on_cpu():
+        return contract("ri,oi->ro", x, w.astype(x.dtype), dtype)
+    # With one row, or a bfloat16 result, XLA's CPU backend first converts the whole matrix to float32.
+    padded = jnp.pad(x, ((0, 1), (0, 0))) if x.shape[0] == 1 else x
+    return contract("ri,oi->ro", padded, w.astype(x.dtype))[: x.shape[0]].astype(dtype)
+
+
+def _packed_matmul(x: Array, w: Packed, dtype: DTypeLike) -> Array:
+    out, width = w.shape
+    if x.shape[0] == 1 and not on_cpu():  # XLA fuses unpacking into a reduction, though not into a product
+        return (w.unpack() * x.astype(jnp.float32)).sum(-1)[None].astype(dtype)
+    step = max(1, UNPACKED_AT_ONCE // width)
+    parts: list[Array] = []
+    for first in range(0, out, step):
+        # Tying the weights to the activations keeps XLA from unpacking every layer before the first one runs.
+        x, part, parts = lax.optimization_barrier((x, w[first : first + step], parts))
+        parts.append(matmul(x, part.unpack(x.dtype), dtype))
+    return jnp.concatenate(parts, axis=1)

@@ -1,0 +1,196 @@
+"""The public model functions: checks, length buckets and compiled programs around `step`."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from combs_jax.cache.state import Cache, check_room
+from combs_jax.errors import CombsError
+from combs_jax.model import inputs as checks
+from combs_jax.model.decoder import head, look_up
+from combs_jax.model.step import Output, poisoned, step
+from combs_jax.params import Params
+from combs_jax.spec import ArchSpec
+from combs_jax.tracing import is_tracing
+
+Ids: TypeAlias = Any  # nested lists, a NumPy array or a JAX array
+
+BUCKETS = (1, 16, 32, 64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
+CHUNK_TOKENS = 16384  # over all rows: a longer input goes through a cache in chunks, which bounds its activations
+
+_step = jax.jit(step, static_argnames=("spec", "output"))
+_step_in_place = jax.jit(step, static_argnames=("spec", "output"), donate_argnames="cache")
+_copy = jax.jit(functools.partial(jax.tree.map, jnp.copy))
+
+
+def bucket(length: int) -> int:
+    """The padded length at which `length` tokens run."""
+    if length <= BUCKETS[-1]:
+        return next(size for size in BUCKETS if size >= length)
+    grain = 2 ** ((length - 1).bit_length() - 2)
+    return -(-length // grain) * grain
+
+
+def _chunks(batch: int, length: int) -> Iterator[slice]:
+    """Splits an input that has a cache, where it is long or its bucket would be largely padding."""
+    longest, first = max(size for size in BUCKETS if size <= max(128, CHUNK_TOKENS // batch)), 0
+    while first < length:
+        size = min(length - first, longest)
+        if size > 256 and bucket(size) > 1.25 * size:
+            size = max(smaller for smaller in BUCKETS if smaller <= size)
+        yield slice(first, first + size)
+        first += size
+
+
+def _padded(values: Any) -> Any:
+    extra = bucket(values.shape[1]) - values.shape[1]
+    widths = [(0, extra if axis == 1 else 0) for axis in range(values.ndim)]
+    return (np if isinstance(values, np.ndarray) else jnp).pad(values, widths) if extra else values
+
+
+def _run_chunks(
+    params: Params, inputs: Any, mask: np.ndarray, cache: Cache | None, spec: ArchSpec, output: Output
+) -> tuple[Array, Cache | None]:
+    """Runs checked inputs at bucketed lengths, and uses up the cache."""
+    follows_length = any(layer.rope and layer.rope.follows_length for layer in spec.layers)
+    batch, length = mask.shape
+    if inputs.ndim == 2 and length > 1:
+        inputs = np.asarray(inputs)
+    results: list[Array] = []
+    for chunk in _chunks(batch, length) if cache else [slice(0, length)]:
+        size = chunk.stop - chunk.start
+        part, real = (inputs, mask) if size == length else (inputs[:, chunk], mask[:, chunk])
+        ahead = mask[:, chunk.stop :].sum(1, dtype=np.int32) if follows_length else None
+        part_mask = None if size == 1 and real.all() else _padded(real)
+        result, cache = _step_in_place(params, _padded(part), part_mask, cache, ahead, spec=spec, output=output)
+        if output != "last":
+            results.append(result if result.shape[1] == size else result[:, :size])
+        else:
+            results = [jnp.where(real.any(1, keepdims=True), result, results[0]) if results else result]
+    return results[0] if len(results) == 1 else jnp.concatenate(results, axis=1), cache
+
+
+def _call(
+    output: Output,
+    axes: tuple[str, ...],
+    params: Params,
+    tokens: Ids | None,
+    cache: Cache | None,
+    spec: ArchSpec | None,
+    mask: Ids | None,
+    embeds: Any,
+    donate: bool,
+) -> tuple[Array, Any]:
+    spec = checks.resolve_spec(params, spec)
+    inputs, mask = checks.model_inputs(spec, tokens, embeds, mask, axes)
+    if cache is not None:
+        checks.check_cache(cache, params, spec, inputs.shape[0])
+    if is_tracing():
+        return _step(params, inputs, None if mask is None else mask != 0, cache, spec=spec, output=output)
+    if cache is not None and cache.lengths.is_deleted():
+        raise CombsError("this cache was given up with donate=True; go on from the cache that the call returned")
+    mask = checks.host_mask(mask, inputs.shape[:2])
+
+    def check_values() -> None:
+        if inputs.ndim == 2:
+            checks.check_ids(np.where(mask, np.asarray(inputs), 0), spec)
+        if cache is not None:
+            check_room(cache, spec, mask.sum(1))
+
+    # Reading values waits for the step before. So a one-token step on a copy is queued first, to keep the device busy.
+    queue_first = cache is not None and not donate and inputs.shape[1] == 1
+    if not queue_first:
+        check_values()
+    results = _run_chunks(params, inputs, mask, cache if donate or cache is None else _copy(cache), spec, output)
+    if queue_first:
+        check_values()
+    return results
+
+
+def forward(
+    params: Params,
+    tokens: Ids | None,
+    cache: Cache | None = None,
+    *,
+    spec: ArchSpec | None = None,
+    mask: Ids | None = None,
+    embeds: Float[Array, "batch seq hidden"] | None = None,
+    donate: bool = False,
+) -> tuple[Float[Array, "batch seq vocab"], Any]:
+    """Float32 logits for `[batch, seq]` tokens, and the cache with those tokens appended, or None without one.
+
+    `mask` is 1 for real tokens and 0 for padding, which takes no slot. `embeds` replaces the embedding look-up, with
+    `tokens=None`. `donate=True` gives up the cache that is passed in, which saves copying it.
+    """
+    return _call("logits", ("batch", "seq"), params, tokens, cache, spec, mask, embeds, donate)
+
+
+def prefill(
+    params: Params,
+    tokens: Ids | None,
+    cache: Cache | None = None,
+    *,
+    spec: ArchSpec | None = None,
+    mask: Ids | None = None,
+    embeds: Float[Array, "batch seq hidden"] | None = None,
+    donate: bool = False,
+) -> tuple[Float[Array, "batch vocab"], Any]:
+    """As `forward`, but computes only the logits of each row's last real token."""
+    return _call("last", ("batch", "seq"), params, tokens, cache, spec, mask, embeds, donate)
+
+
+def decode(
+    params: Params,
+    tokens: Ids | None,
+    cache: Cache | None = None,
+    *,
+    spec: ArchSpec | None = None,
+    mask: Ids | None = None,
+    embeds: Float[Array, "batch hidden"] | None = None,
+    donate: bool = False,
+) -> tuple[Float[Array, "batch vocab"], Any]:
+    """As `prefill`, for one token a row: `tokens` and `mask` are `[batch]`."""
+    return _call("last", ("batch",), params, tokens, cache, spec, mask, embeds, donate)
+
+
+def hidden_states(
+    params: Params,
+    tokens: Ids | None,
+    cache: Cache | None = None,
+    *,
+    spec: ArchSpec | None = None,
+    mask: Ids | None = None,
+    embeds: Float[Array, "batch seq hidden"] | None = None,
+    donate: bool = False,
+) -> tuple[Float[Array, "batch seq hidden"], Any]:
+    """As `forward`, but stops at the final-normed states, which `unembed` turns into logits."""
+    return _call("hidden", ("batch", "seq"), params, tokens, cache, spec, mask, embeds, donate)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _embed(params: Params, spec: ArchSpec, tokens: Array) -> Array:
+    return poisoned(look_up(params, spec, tokens), checks.outside_vocabulary(tokens, spec))
+
+
+def embed(params: Params, tokens: Ids, *, spec: ArchSpec | None = None) -> Float[Array, "*shape hidden"]:
+    """What `forward` feeds its first layer, the family's embedding scale included; `embeds=` takes it."""
+    spec, tokens = checks.resolve_spec(params, spec), checks.token_array(tokens, None)
+    if not is_tracing():
+        checks.check_ids(np.asarray(tokens), spec)
+    return _embed(params, spec, tokens)
+
+
+_unembed = jax.jit(head, static_argnums=1)
+
+
+def unembed(
+    params: Params, states: Float[Array, "*shape hidden"], *, spec: ArchSpec | None = None
+) -> Float[Array, "*shape vocab"]:
+    """Float32 logits from final-normed states."""
+    spec = checks.resolve_spec(params, spec)
+    return _unembed(params, spec, checks.float_array(states, None, spec, "states"))

@@ -1,0 +1,38 @@
+"""Self-attention: rotate, store the new keys and values, attend."""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from combs_jax.cache.store import Span, Store
+from combs_jax.kernels.attention import Scoring, attend
+from combs_jax.model.rope import rotate
+
+
+def remember(
+    store: Store | None, span: Span, kv: Float[Array, "batch seq kv_heads 2 dim"], window: int | None
+) -> tuple[Store | None, Store, Span]:
+    """The store with the new keys and values, then a store and span in which every key that they need can be read."""
+    if store is None:
+        return None, Store(jnp.moveaxis(kv, 1, 3), None, "rows"), span
+    written, length = store.write(span, kv), kv.shape[1]
+    if store.layout != "ring" or window is None or window + length - 1 <= store.size:
+        return written, written, span
+    # The chunk's last tokens overwrite keys that its first ones still need.
+    rows, place = store.unrolled(span, window, length)
+    return written, rows.write(place, kv), place
+
+
+def self_attention(
+    q: Float[Array, "batch seq heads dim"],
+    k: Float[Array, "batch seq kv_heads dim"],
+    v: Float[Array, "batch seq kv_heads dim"],
+    turn: Float[Array, "batch seq 2 pairs"] | None,
+    store: Store | None,
+    span: Span,
+    scoring: Scoring,
+    dtype: np.dtype,
+) -> tuple[Float[Array, "batch seq heads dim"], Store | None]:
+    kv = jnp.stack([rotate(k, turn).astype(dtype), v.astype(dtype)], axis=3)
+    store, readable, place = remember(store, span, kv, scoring.window)
+    return attend(rotate(q, turn).astype(dtype), readable, place, scoring), store

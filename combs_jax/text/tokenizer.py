@@ -1,0 +1,105 @@
+"""Text to token ids and back."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import tokenizers
+
+from combs_jax.errors import CombsError
+
+Message: TypeAlias = Mapping[str, Any]
+
+
+def _check_text(text: Any) -> str:
+    if not isinstance(text, str):
+        raise CombsError(f"text must be a string, not a {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise CombsError(f"the text is not valid Unicode at character {error.start}") from error
+    return text
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Tokenizer:
+    """A `tokenizers` pipeline, with the special tokens and chat templates that go with it."""
+
+    backend: tokenizers.Tokenizer
+    special_tokens: dict[str, str] = dataclasses.field(default_factory=dict)  # "bos_token" and the like
+    chat_templates: dict[str, str] = dataclasses.field(default_factory=dict)  # "default", and perhaps "tool_use"
+
+    def __post_init__(self) -> None:
+        self.backend.no_truncation()  # a saved tokenizer may carry the settings of its last use
+        self.backend.no_padding()
+
+    @property
+    def vocab_size(self) -> int:
+        return self.backend.get_vocab_size()
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.chat_templates.get("default")
+
+    def _special_id(self, role: str) -> int | None:
+        return self.backend.token_to_id(self.special_tokens[role]) if role in self.special_tokens else None
+
+    @functools.cached_property
+    def bos_id(self) -> int | None:
+        return self._special_id("bos_token")
+
+    @functools.cached_property
+    def eos_id(self) -> int | None:
+        return self._special_id("eos_token")
+
+    @functools.cached_property
+    def adds_bos(self) -> bool:
+        """Whether the model expects its input to start with BOS."""
+        return self.backend.encode("").ids[:1] == [self.bos_id]
+
+    def encode_batch(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
+        """`encode` for many texts, in parallel."""
+        encodings = self.backend.encode_batch_fast(
+            [_check_text(text) for text in texts], add_special_tokens=add_special_tokens
+        )
+        rows = [encoding.ids for encoding in encodings]
+        if add_special_tokens and self.adds_bos:  # a text that spells out its BOS gets no second one
+            return [ids[1:] if ids[1:2] == [self.bos_id] else ids for ids in rows]
+        return rows
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self.encode_batch([text], add_special_tokens)[0]
+
+    def decode(self, ids: Any, skip_special_tokens: bool = False) -> str:
+        array = np.asarray(ids)
+        if array.ndim > 1 or (array.size and (array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= 2**32)):
+            raise CombsError("decode takes one flat list of token ids, none of them negative")
+        return self.backend.decode(array.ravel().tolist(), skip_special_tokens=skip_special_tokens)
+
+    def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any) -> str:
+        """The conversation as text. `variables`, such as `tools` or `enable_thinking`, go to the template."""
+        from combs_jax.text.chat import render
+
+        template = (variables.get("tools") and self.chat_templates.get("tool_use")) or self.chat_template
+        if template is None:
+            raise CombsError(
+                "this tokenizer has no chat template; pass plain text, or use the model's instruct version"
+            )
+        listed = isinstance(messages, Sequence) and len(messages) > 0
+        if not listed or not all(isinstance(message, Mapping) and "role" in message for message in messages):
+            raise CombsError("messages must be a list such as [{'role': 'user', 'content': 'Hello'}]")
+        given = {"messages": messages, "add_generation_prompt": add_generation_prompt, "tools": None, "documents": None}
+        return render(template, self.special_tokens | given | variables)
+
+    def chat(self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any) -> list[int]:
+        """The conversation's token ids. The template alone decides on BOS, so there is never a second one."""
+        text = self.render_chat(messages, add_generation_prompt=add_generation_prompt, **variables)
+        return self.encode(text, add_special_tokens=False)
+
+    def __repr__(self) -> str:
+        chat = "with" if self.chat_template else "without"
+        return (
+            f"Tokenizer({self.vocab_size:,} tokens, bos_id={self.bos_id}, eos_id={self.eos_id}, {chat} a chat template)"
+        )
