@@ -47,14 +47,24 @@ class Params:
     info: ModelInfo = struct.field(pytree_node=False)
     head: Weight | None = None  # None when tied or absent
     head_bias: Array | None = None
+    patches: dict[str, tuple[Any, ...]] | None = None  # what `patch` put at each named activation
+    remat: bool = struct.field(pytree_node=False, default=False)  # whether a backward pass computes layers again
 
     @property
     def dtype(self) -> np.dtype:
         """The dtype of dense weights, and of the activations that are multiplied by them."""
         return self.final_norm.dtype
 
-    def named(self) -> dict[str, Weight]:
-        """The weights by their paths in `weight_table`, such as "embed" and "layers.0.q"."""
+    def named(self, *, beside_patches: bool = False) -> dict[str, Weight]:
+        """The weights by their paths in `weight_table`, such as "embed" and "layers.0.q".
+
+        The weights of a patched model are not all of it, so they go only to a caller that says it knows.
+        """
+        if self.patches and not beside_patches:
+            raise CombsError(
+                f"these params are patched at {next(iter(self.patches))}, and a patch is code, which cannot be saved "
+                "or converted with the weights. Pass unpatch(params), and patch the result"
+            )
         found = {name: getattr(self, name) for name in ("embed", "final_norm", "head", "head_bias")}
         found |= {f"layers.{i}.{name}": w for i, layer in enumerate(self.layers) for name, w in layer.items()}
         return {path: weight for path, weight in found.items() if weight is not None}
@@ -67,14 +77,21 @@ class Params:
         outer = {path: weight for path, weight in weights.items() if not path.startswith("layers.")}
         return cls(layers=layers, spec=spec, info=info, **outer)
 
+    def with_weights(self, changed: Mapping[str, Any]) -> "Params":
+        """These params with other weights at some paths. Patches and static data stay."""
+        rebuilt = self.from_named(self.spec, self.info, {**self.named(beside_patches=True), **changed})
+        return dataclasses.replace(rebuilt, patches=self.patches, remat=self.remat)
+
     def __repr__(self) -> str:
-        if not all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(self)):  # such as labels or shardings
-            return f"Params({self.named()})"
-        weights = jax.tree.leaves(self.named(), is_leaf=is_weight)
+        named = self.named(beside_patches=True)
+        if not all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(named)):  # such as labels or shardings
+            return f"Params({named})"
+        weights = jax.tree.leaves(named, is_leaf=is_weight)
         kinds = sorted({getattr(w, "kind", None) or str(getattr(w, "dtype", "LoRA")) for w in weights})
+        notes = f", patched at {len(self.patches)} names" if self.patches else ""
         return (
-            f"Params({self.info.family or 'custom'}, {len(self.layers)} layers, {count_params(self.spec):,} parameters, "
-            f"{format_bytes(nbytes(self))} of {' + '.join(kinds)})"
+            f"Params({self.info.family or 'custom'}, {len(self.layers)} layers, {count_params(self.spec):,} "
+            f"parameters, {format_bytes(nbytes(named))} of {' + '.join(kinds)}{notes}{', remat' * self.remat})"
         )
 
 
@@ -130,7 +147,7 @@ def count_params(spec: ArchSpec) -> int:
 
 def check_fits(params: Params, spec: ArchSpec) -> None:
     """Refuses a spec that describes other weights than these."""
-    have = {path: tuple(weight.shape) for path, weight in params.named().items()}
+    have = {path: tuple(weight.shape) for path, weight in params.named(beside_patches=True).items()}
     for path, leaf in weight_table(spec).items():
         if have.get(path) != leaf.shape:
             raise CombsError(f"the spec needs {path} of shape {leaf.shape}, but the params hold {have.get(path)}")

@@ -15,6 +15,7 @@ from combs_jax.model.attention import self_attention
 from combs_jax.model.linear import Projections
 from combs_jax.model.norms import rms_norm
 from combs_jax.model.rope import rotation
+from combs_jax.model.taps import WEIGHTS, Taps, check_rows, explicit_attention
 from combs_jax.params import Params
 from combs_jax.quant import Packed
 from combs_jax.spec import ArchSpec
@@ -36,49 +37,75 @@ def _layer(
     turn: Array | None,
     store: Store | None,
     span: Span,
-) -> tuple[Array, Store | None]:
-    project = Projections(spec, w, dtype)
+    taps: Taps,
+) -> tuple[Array, Store | None, dict[str, Array]]:
+    project, seen = Projections(spec, w, dtype), dict[str, Array]()
+    tap = functools.partial(taps.apply, seen)  # gives its array back, unless that name is captured or patched
 
     def heads(y: Array, norm: Array | None = None) -> Array:
         y = rms_norm(spec, y, norm if spec.qk_norm == "full" else None)
         return rms_norm(spec, y.reshape(*y.shape[:2], -1, spec.head_dim), norm if spec.qk_norm == "head" else None)
 
-    def join(x: Array, branch: Array, out: str, norm: str) -> Array:
-        if not spec.post_norms and spec.residual_scale == 1:
+    def join(x: Array, branch: Array, out: str, name: str) -> Array:
+        if not spec.post_norms and spec.residual_scale == 1 and name not in taps:
             return project.one(branch, out, onto=x)
-        return x + spec.residual_scale * rms_norm(spec, project.one(branch, out), w.get(norm))
+        return x + tap(name, spec.residual_scale * rms_norm(spec, project.one(branch, out), w.get(f"{name}_norm")))
 
     with jax.named_scope("attention"):
         q, k, v = project.many(x, ("q", "k", "v"), "attn_norm")
-        q, k, v = heads(q, w.get("q_norm")), heads(k, w.get("k_norm")), heads(v)
-        scoring = Scoring(spec.score_scale, spec.attn_softcap, window)
-        attended, store = self_attention(q, k, v, turn, store, span, scoring, dtype)
-        x = join(x, attended.reshape(*x.shape[:2], -1), "o", "attn_out_norm")
+        q, k, v = tap("q", heads(q, w.get("q_norm"))), tap("k", heads(k, w.get("k_norm"))), tap("v", heads(v))
+        attention = functools.partial(explicit_attention, tap) if WEIGHTS in taps else self_attention
+        attended, store = attention(
+            q, k, v, turn, store, span, Scoring(spec.score_scale, spec.attn_softcap, window), dtype
+        )
+        x = tap("resid_mid", join(x, tap("attn_heads", attended).reshape(*x.shape[:2], -1), "o", "attn_out"))
     with jax.named_scope("mlp"):
-        x = join(x, project.gated(x, "gate", "up", "mlp_norm"), "down", "mlp_out_norm")
-    return x, store
+        x = tap("resid", join(x, tap("mlp_hidden", project.gated(x, "gate", "up", "mlp_norm")), "down", "mlp_out"))
+    return x, store, seen
 
 
-def run_layers(
+_recomputed_layer = jax.checkpoint(_layer, static_argnums=(0, 1, 2))
+
+
+def run_and_capture(
     params: Params,
     spec: ArchSpec,
     x: Float[Array, "batch seq hidden"],
     stores: tuple[Store, ...],  # empty without a cache
     span: Span,
     rope_lengths: Int[Array, "batch #seq"],
-) -> tuple[Float[Array, "batch seq hidden"], tuple[Store, ...]]:
-    """The final-normed states of each row's first `span.count` tokens, and the stores with those tokens in them."""
-    positions = span.slots(x.shape[1])
+    names: tuple[str, ...],
+) -> tuple[Float[Array, "batch seq hidden"], tuple[Store, ...], dict[str, Array]]:
+    """`run_layers`, and the activations that `names` ask for."""
+    slots = positions = span.slots(x.shape[1])
     if span.tree is not None:
-        positions = jnp.take_along_axis(span.tree.positions, positions, axis=1, mode="clip")
+        positions = jnp.take_along_axis(span.tree.positions, slots, axis=1, mode="clip")
     ropes = dict.fromkeys(layer.rope for layer in spec.layers)
     turns = {rope: rope and rotation(rope, positions, rope_lengths) for rope in ropes}
-    written = []
+    taps = Taps(params.patches or {}, positions, slots < (span.start + span.count)[:, None], names)
+    run, written, seen = _recomputed_layer if params.remat else _layer, [], dict[str, Array]()
+    x = taps.apply(seen, "embed", x)
     for index, layer in enumerate(spec.layers):
-        store = stores[index] if stores else None
-        x, store = _layer(spec, layer.window, params.dtype, params.layers[index], x, turns[layer.rope], store, span)
+        w, store, prefix = params.layers[index], stores[index] if stores else None, f"layers.{index}."
+        x, store, found = run(
+            spec, layer.window, params.dtype, w, x, turns[layer.rope], store, span, taps.under(prefix)
+        )
         written.append(store)
-    return rms_norm(spec, x, params.final_norm), tuple(written) if stores else ()
+        seen |= {prefix + site: value for site, value in found.items()}
+    return taps.apply(seen, "final", rms_norm(spec, x, params.final_norm)), tuple(written) if stores else (), seen
+
+
+def run_layers(
+    params: Params,
+    spec: ArchSpec,
+    x: Float[Array, "batch seq hidden"],
+    stores: tuple[Store, ...],
+    span: Span,
+    rope_lengths: Int[Array, "batch #seq"],
+) -> tuple[Float[Array, "batch seq hidden"], tuple[Store, ...]]:
+    """The final-normed states of each row's first `span.count` tokens, and the stores with those tokens in them."""
+    check_rows(params.patches, None)
+    return run_and_capture(params, spec, x, stores, span, rope_lengths, ())[:2]
 
 
 def head(params: Params, spec: ArchSpec, states: Float[Array, "*shape hidden"]) -> Float[Array, "*shape vocab"]:

@@ -8,8 +8,9 @@ from jaxtyping import Array, Bool, Int
 
 from combs_jax.cache.state import Cache, advance
 from combs_jax.cache.store import Span
-from combs_jax.model.decoder import head, look_up, run_layers
+from combs_jax.model.decoder import head, look_up, run_and_capture
 from combs_jax.model.inputs import outside_vocabulary
+from combs_jax.model.taps import KEYS, check_rows
 from combs_jax.params import Params
 from combs_jax.spec import ArchSpec
 
@@ -39,7 +40,22 @@ def step(
 
     `ahead` counts the tokens that later chunks of the same call will add, for length-dependent RoPE.
     """
+    return step_and_capture(params, inputs, mask, cache, ahead, spec, output, ())[:2]
+
+
+def step_and_capture(
+    params: Params,
+    inputs: Array,
+    mask: Bool[Array, "batch seq"] | None,
+    cache: Cache | None,
+    ahead: Int[Array, " batch"] | None,
+    spec: ArchSpec,
+    output: Output,
+    names: tuple[str, ...],
+) -> tuple[Array, Cache | None, dict[str, Array]]:
+    """`step`, and the activations that `names` ask for, each `[batch, seq, ...]` in the order of `inputs`."""
     batch, length = inputs.shape[:2]
+    check_rows(params.patches, batch)
     count = jnp.full(batch, length, jnp.int32) if mask is None else mask.sum(1, dtype=jnp.int32)
     if mask is not None:  # the decoder takes each row's real tokens first
         rank = jnp.cumsum(mask, axis=1, dtype=jnp.int32) - 1
@@ -65,7 +81,11 @@ def step(
     lengths = span.start + span.count + (0 if ahead is None else ahead)
     if cache is not None and cache.rope_lengths is not None:
         lengths = cache.rope_lengths
-    states, stores = run_layers(params, spec, x, cache.layers if cache else (), span, lengths[:, None])
+    states, stores, seen = run_and_capture(
+        params, spec, x, cache.layers if cache else (), span, lengths[:, None], names
+    )
+    seen = {name: value if mask is None else _pick(value, rank) for name, value in seen.items()}
+    seen = {name: value if name.endswith(KEYS) else poisoned(value, failed) for name, value in seen.items()}
 
     if output == "last":
         states = _pick(states, count[:, None] - 1)[:, 0]
@@ -73,4 +93,4 @@ def step(
         states = _pick(states, rank)
     states = poisoned(states, failed)
     result = states if output == "hidden" else head(params, spec, states)
-    return result, None if cache is None else dataclasses.replace(cache, layers=stores)
+    return result, None if cache is None else dataclasses.replace(cache, layers=stores), seen
