@@ -6,13 +6,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from combs_jax.cache.store import PAGE, Span, Store, round_up
-from combs_jax.kernels.dispatch import on_cpu, when_differentiated
+from combs_jax.kernels.dispatch import has_cudnn, has_kernels, on_cpu, when_differentiated, with_twin
 from combs_jax.kernels.matmul import contract
 
 MASKED = -1e30  # finite, so that a query that sees no key gives no NaN
+CUDNN_LENGTH = 512  # shorter rows do not repay its set-up
 
 
 class Scoring(NamedTuple):
@@ -112,4 +114,33 @@ def attend(
 ) -> Float[Array, "batch seq heads dim"]:
     """Causal attention of the span's queries over a store that holds the span's keys already."""
     fast, plain = (functools.partial(_attend, scoring=scoring, differentiable=flag) for flag in (False, True))
-    return when_differentiated(fast, plain)(q, store, span)
+    if not kernels_apply(q.dtype, store):
+        return when_differentiated(fast, plain)(q, store, span)
+    from combs_jax.kernels.hopper.chunk_attention import chunk_attention
+
+    return with_twin(functools.partial(chunk_attention, scoring=scoring), plain)(q, store, span)
+
+
+def kernels_apply(dtype: DTypeLike, store: Store) -> bool:
+    shaped = store.data.shape[-1] in (64, 96, 128, 256) and store.size % PAGE == 0
+    return has_kernels() and shaped and dtype == store.data.dtype == jnp.bfloat16
+
+
+def attend_uncached(
+    q: Float[Array, "batch seq heads dim"], kv: Float[Array, "batch seq kv_heads 2 dim"], span: Span, scoring: Scoring
+) -> Float[Array, "batch seq heads dim"]:
+    """As `attend`, where the span's keys are the only ones. That is the one case that cuDNN's causal mask fits."""
+
+    def general(q: Array, kv: Array, span: Span) -> Array:
+        whole_pages = jnp.pad(kv, ((0, 0), (0, -kv.shape[1] % PAGE), (0, 0), (0, 0), (0, 0)))
+        return attend(q, Store(jnp.moveaxis(whole_pages, 1, 3), None, "rows"), span, scoring)
+
+    def cudnn(q: Array, kv: Array, span: Span) -> Array:
+        k, v = kv[:, :, :, 0], kv[:, :, :, 1]
+        return jax.nn.dot_product_attention(q, k, v, scale=scoring.scale, is_causal=True, implementation="cudnn")
+
+    _, length, _, dim = q.shape
+    plain = span.tree is None and scoring.softcap is None and (scoring.window or length) >= length
+    if has_cudnn() and plain and q.dtype == jnp.bfloat16 and dim in (64, 96, 128) and length >= CUDNN_LENGTH:
+        return with_twin(cudnn, general)(q, kv, span)
+    return general(q, kv, span)

@@ -31,6 +31,11 @@ def has_kernels() -> bool:
     return not _PLAIN.value and _chip() == "9.0" and jax.__version_info__ >= (0, 11, 2)
 
 
+def has_cudnn() -> bool:
+    """Whether cuDNN has flash attention for this chip: Ampere, Ada and Hopper."""
+    return not _PLAIN.value and _chip() in ("8.0", "8.6", "8.9", "9.0")
+
+
 def when_differentiated(fast: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
     """`fast`, except under grad and jvp."""
     function = jax.custom_jvp(fast)
@@ -41,14 +46,18 @@ def when_differentiated(fast: Callable[..., Any], plain: Callable[..., Any]) -> 
 def with_twin(kernel: Callable[..., Any], twin: Callable[..., Any]) -> Callable[..., Any]:
     """`kernel` on the GPU; `twin` under grad, jvp and vmap, and for arrays on another device."""
 
+    def plain(*args: Any) -> Any:
+        with plain_jax():
+            return twin(*args)
+
     @jax.custom_batching.custom_vmap
     def function(*args: Any) -> Any:
-        return lax.platform_dependent(*args, cuda=kernel, default=twin)
+        return lax.platform_dependent(*args, cuda=kernel, default=plain)
 
     @function.def_vmap
     def batched(_: int, in_batched: list[Any], *args: Any) -> tuple[Any, Any]:
         axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(in_batched))
-        results = jax.vmap(twin, in_axes=axes)(*args)
+        results = jax.vmap(plain, in_axes=axes)(*args)
         return results, jax.tree.map(lambda _: True, results)
 
-    return when_differentiated(lambda *args: function(*args), twin)
+    return when_differentiated(lambda *args: function(*args), plain)

@@ -1,14 +1,44 @@
 """Matrix products in plain JAX, in the forms that each backend runs fastest."""
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from combs_jax.kernels.dispatch import on_cpu
+from combs_jax.kernels.dispatch import has_kernels, on_cpu, with_twin
 from combs_jax.quant import Packed
 
 UNPACKED_AT_ONCE = 2**27  # weights; a larger packed matrix, which only a head is, is multiplied in parts
+
+
+class Operands(NamedTuple):
+    x: Array  # [rows, width] in the activations' dtype; with a gain, one float32 row
+    weights: tuple[Any, ...]
+    biases: tuple[Array | None, ...]
+    gain: Array | None  # the norm's weight
+    onto: Array | None  # float32 [rows, out]
+
+
+class Fused(NamedTuple):
+    norm_eps: float
+    norm_offset: float
+    gate: str | None  # with a gate, the two weights give one result
+
+
+def fused_products(
+    operands: Operands, fused: Fused, dtype: DTypeLike, twin: Callable[[Operands], list[Array]]
+) -> list[Array]:
+    """What `twin` computes, through the kernel where that applies."""
+    if has_kernels() and dtype == jnp.bfloat16:
+        from combs_jax.kernels.hopper.products import applies, products
+
+        if applies(operands, fused):
+            return with_twin(lambda operands: products(operands, fused), twin)(operands)
+    return twin(operands)
 
 
 def contract(subscripts: str, a: Array, b: Array, dtype: DTypeLike = jnp.float32) -> Array:
@@ -36,8 +66,10 @@ def _packed_matmul(x: Array, w: Packed, dtype: DTypeLike) -> Array:
         return (w.unpack() * x.astype(jnp.float32)).sum(-1)[None].astype(dtype)
     step = max(1, UNPACKED_AT_ONCE // width)
     parts: list[Array] = []
+    # The backward pass unpacks again, rather than keep every layer unpacked.
+    product = jax.checkpoint(lambda x, part: matmul(x, part.unpack(x.dtype), dtype))
     for first in range(0, out, step):
         # Tying the weights to the activations keeps XLA from unpacking every layer before the first one runs.
         x, part, parts = lax.optimization_barrier((x, w[first : first + step], parts))
-        parts.append(matmul(x, part.unpack(x.dtype), dtype))
+        parts.append(product(x, part))
     return jnp.concatenate(parts, axis=1)

@@ -1,11 +1,16 @@
 """Self-attention: rotate, store the new keys and values, attend."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from combs_jax.cache.store import Span, Store
-from combs_jax.kernels.attention import Scoring, attend
+from combs_jax.kernels.attention import Scoring, attend, attend_uncached, kernels_apply
+from combs_jax.kernels.dispatch import with_twin
 from combs_jax.model.rope import rotate
 
 
@@ -33,6 +38,17 @@ def self_attention(
     scoring: Scoring,
     dtype: np.dtype,
 ) -> tuple[Float[Array, "batch seq heads dim"], Store | None]:
-    kv = jnp.stack([rotate(k, turn).astype(dtype), v.astype(dtype)], axis=3)
-    store, readable, place = remember(store, span, kv, scoring.window)
-    return attend(rotate(q, turn).astype(dtype), readable, place, scoring), store
+    def plain(q: Array, k: Array, v: Array, turn: Array | None, store: Store | None, span: Span) -> tuple[Array, Any]:
+        q, kv = rotate(q, turn).astype(dtype), jnp.stack([rotate(k, turn).astype(dtype), v.astype(dtype)], axis=3)
+        if store is None:
+            return attend_uncached(q, kv, span, scoring), None
+        store, readable, place = remember(store, span, kv, scoring.window)
+        return attend(q, readable, place, scoring), store
+
+    run: Callable[..., tuple[Array, Any]] = plain
+    if store is not None and kernels_apply(dtype, store):
+        from combs_jax.kernels.hopper.decode_attention import applies, decode_attention
+
+        if applies(q, k, turn, span):
+            run = with_twin(functools.partial(decode_attention, scoring=scoring), plain)
+    return run(q, k, v, turn, store, span)

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from combs_jax.kernels.dispatch import on_cpu
-from combs_jax.kernels.matmul import matmul
+from combs_jax.kernels.matmul import Fused, Operands, fused_products, matmul
 from combs_jax.model.norms import rms_norm
 from combs_jax.spec import ArchSpec
 from combs_jax.weights import LowRank, Weight
@@ -41,29 +41,42 @@ class Projections:
     weights: Mapping[str, Any]
     dtype: np.dtype  # of the activations that enter a product
 
-    def _plain(self, x: Array, names: tuple[str, ...], norm: str | None, dtype: DTypeLike) -> list[Array]:
-        x = rms_norm(self.spec, x, self.weights.get(norm) if norm else None).astype(self.dtype)
-        results = []
-        for name in names:
-            y, bias = linear(x, self.weights[name], dtype).astype(jnp.float32), self.weights.get(f"{name}_bias")
-            results.append(y if bias is None else y + jnp.broadcast_to(bias.astype(jnp.float32), y.shape))
-        return results
-
-    @property
-    def _inner(self) -> DTypeLike:
-        """For products that are rounded soon after. On an accelerator, a narrow result saves memory traffic."""
-        return jnp.float32 if on_cpu() else self.dtype
-
     def many(self, x: Array, names: tuple[str, ...], norm: str) -> list[Array]:
         """The normed `x` through each of several weights."""
-        return self._plain(x, names, norm, self._inner)
+        return self._run(x, names, self.weights.get(norm))
 
     def gated(self, x: Array, gate: str, up: str, norm: str) -> Array:
         """`activation(gate(x)) * up(x)` of the normed `x`."""
-        gates, values = self._plain(x, (gate, up), norm, self._inner)
-        return (ACTIVATIONS[self.spec.activation](gates) * values).astype(self.dtype)
+        return self._run(x, (gate, up), self.weights.get(norm), gate=self.spec.activation)[0]
 
     def one(self, x: Array, name: str, onto: Array | None = None) -> Array:
         """`x` through one weight in float32, added to `onto`."""
-        (y,) = self._plain(x, (name,), None, jnp.float32)
-        return y if onto is None else onto + y
+        return self._run(x, (name,), onto=onto)[0]
+
+    def _run(
+        self,
+        x: Array,
+        names: tuple[str, ...],
+        gain: Array | None = None,
+        gate: str | None = None,
+        onto: Array | None = None,
+    ) -> list[Array]:
+        rows, spec, dtype = x.shape[:-1], self.spec, self.dtype
+        weights, biases = zip(*((self.weights[name], self.weights.get(f"{name}_bias")) for name in names), strict=True)
+        x, onto = x.reshape(-1, x.shape[-1]), None if onto is None else onto.reshape(-1, onto.shape[-1])
+        if gain is None or x.shape[0] > 1:  # in a kernel every block repeats the norm, which pays for one row only
+            x, gain = rms_norm(spec, x, gain).astype(dtype), None
+        operands, fused = Operands(x, weights, biases, gain, onto), Fused(spec.norm_eps, spec.norm_offset, gate)
+        results = fused_products(operands, fused, dtype, functools.partial(_plain, spec, dtype, gate))
+        return [y.reshape(*rows, y.shape[-1]) for y in results]
+
+
+def _plain(spec: ArchSpec, dtype: np.dtype, gate: str | None, operands: Operands) -> list[Array]:
+    x, results = rms_norm(spec, operands.x, operands.gain).astype(dtype), []
+    # Q, K, V and the gate's inputs are rounded soon after. On an accelerator, narrow results save memory traffic.
+    narrow = len(operands.weights) > 1 and not on_cpu()
+    for weight, bias in zip(operands.weights, operands.biases, strict=True):
+        y = linear(x, weight, dtype if narrow else jnp.float32).astype(jnp.float32)
+        y = y if bias is None else y + bias.astype(jnp.float32)[None]
+        results.append(y if operands.onto is None else operands.onto + y)
+    return [(ACTIVATIONS[gate](results[0]) * results[1]).astype(dtype)] if gate else results

@@ -1,0 +1,70 @@
+"""The whole model lowers for CUDA with its kernels, and without them where they do not apply."""
+
+import collections
+import dataclasses
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import combs_jax as cj
+from combs_jax.cache.store import Span, Tree
+from combs_jax.kernels import dispatch
+from combs_jax.model.decoder import run_layers
+from combs_jax.quantization import random_quantized
+
+ROPE = cj.Rope(1e4, 64)
+SPEC = cj.ArchSpec(1000, 256, 512, 4, 2, 64, (cj.LayerSpec(ROPE),) * 3 + (cj.LayerSpec(ROPE, 100),) * 3)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def hopper():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dispatch, "_chip", lambda: "9.0")
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
+
+
+def abstract(spec, mix, batch, length, **options):
+    def make():
+        key = jax.random.key(0)
+        params = random_quantized(spec, key, mix) if mix else cj.init_params(spec, key)
+        return params, jnp.zeros((batch, length), jnp.int32), cj.init_cache(params, batch, 512, **options)
+
+    return jax.eval_shape(make)
+
+
+def kernels(function, *args, platform="cuda"):
+    text = jax.jit(function).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+    holders = [body for body in text.split("func.func") if "@mosaic_gpu_v2" in body]
+    return collections.Counter(re.search(r"@([a-z_]*[a-z])", body)[1] for body in holders)
+
+
+@pytest.mark.parametrize(("mix", "batch", "kind"), [("q6_k", 1, "contiguous"), (None, 16, "paged")])
+def test_each_distinct_decode_kernel_is_lowered_once(mix, batch, kind):
+    found = kernels(cj.forward, *abstract(SPEC, mix, batch, 1, kind=kind))
+    assert found == {"products": 5, "decode_attention": 2}
+
+
+def test_a_chunk_with_a_softcap():
+    spec = dataclasses.replace(SPEC, attn_softcap=50.0, head_dim=256)
+    assert kernels(cj.forward, *abstract(spec, None, 1, 200)) == {"chunk_attention": 2}
+
+
+def test_a_tree():
+    def run(params, tokens, _):
+        span = Span(tokens[:, 0], tokens[:, 1], tree=Tree(tokens, tokens))
+        return run_layers(params, SPEC, cj.embed(params, tokens), (), span, tokens)[0]
+
+    assert kernels(run, *abstract(SPEC, None, 1, 256)) == {"chunk_attention": 2}
+
+
+def test_twins_serve_grad_vmap_and_other_platforms():
+    params, tokens, cache = abstract(SPEC, None, 1, 1)
+    assert not kernels(jax.grad(lambda *args: cj.forward(*args)[0].sum()), params, tokens, cache)
+    assert not kernels(lambda p, t, c: jax.vmap(lambda t: cj.forward(p, t, c))(t[None]), params, tokens, cache)
+    assert not kernels(cj.forward, params, tokens, cache, platform="tpu")
+    with cj.plain_jax():
+        assert not kernels(cj.forward, params, tokens, cache)
