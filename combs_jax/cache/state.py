@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,24 @@ from flax import struct
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Int
 
-from combs_jax.cache.pages import allocate, in_use, pages_for
+from combs_jax.cache.pages import allocate, pages_for
 from combs_jax.cache.store import PAGE, Span, Store, round_up
 from combs_jax.errors import CombsError, whole_number
-from combs_jax.params import Params, weight_dtype
+from combs_jax.params import Params
 from combs_jax.spec import MAX_LENGTH, ArchSpec
+from combs_jax.tracing import is_tracing
 from combs_jax.weights import format_bytes, nbytes
 
 RING_SLACK = 16  # tokens that can always be rewound after a ring has wrapped
+
+
+class Usage(NamedTuple):
+    """How full a cache is."""
+
+    tokens: int  # in all rows
+    used_slots: int  # of a paged cache: whole pages, and a shared page once
+    slots: int
+    nbytes: int
 
 
 @struct.dataclass
@@ -39,6 +49,15 @@ class Cache:
     def batch(self) -> int:
         return self.lengths.shape[-1]
 
+    @property
+    def usage(self) -> Usage:
+        """Read from the device, so not available under a trace."""
+        tokens = int(np.asarray(self.lengths).sum())
+        if self.table is None:
+            return Usage(tokens, tokens, self.batch * self.max_len, nbytes(self))
+        table = np.asarray(self.table)
+        return Usage(tokens, len(np.unique(table[table >= 0])) * PAGE, self.pool * PAGE, nbytes(self))
+
     def __repr__(self) -> str:
         if not isinstance(self.lengths, jax.Array) or isinstance(self.lengths, jax.core.Tracer):
             return f"Cache(max_len={self.max_len}, lengths={self.lengths})"
@@ -52,6 +71,36 @@ def default_dtype(params: Params) -> np.dtype:
     """The params' dtype. But JAX 0.10 on a CPU converts a whole bfloat16 cache to write one token: six times slower."""
     converts = jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
     return np.dtype(np.float32) if converts else params.dtype
+
+
+def cache_dtype(params: Params, dtype: DTypeLike | None) -> np.dtype:
+    """The dtype that a user asked for."""
+    name = default_dtype(params).name if dtype is None else getattr(dtype, "__name__", str(dtype))
+    if name not in ("bfloat16", "float32", "int8"):
+        raise CombsError(f"a cache's dtype must be bfloat16, float32 or int8, not {name}")
+    return jnp.dtype(name)
+
+
+def check_kind(kind: str) -> None:
+    if kind not in ("contiguous", "paged"):
+        raise CombsError(f"a cache's kind must be 'contiguous' or 'paged', not {kind!r}")
+
+
+def check_usable(cache: Cache) -> None:
+    if not isinstance(cache, Cache):
+        raise CombsError(f"cache must come from init_cache, not be a {type(cache).__name__}")
+    if not is_tracing() and any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in jax.tree.leaves(cache)):
+        raise CombsError("this cache was given up with donate=True; go on from the cache that the call returned")
+
+
+def slot_bytes(spec: ArchSpec, dtype: np.dtype) -> int:
+    """What one token takes in one layer."""
+    return 2 * spec.num_kv_heads * (spec.head_dim * dtype.itemsize + (4 if dtype == np.int8 else 0))
+
+
+def ring_size(window: int | None, max_len: int) -> int:
+    """The slots of a layer's ring; 0 where a ring would save nothing."""
+    return ring if window is not None and (ring := round_up(window + RING_SLACK)) < max_len else 0
 
 
 def init_cache(
@@ -71,14 +120,11 @@ def init_cache(
     `rope_length` pins the length that longrope and dynamic RoPE see: a number, or one a row.
     """
     batch, max_len = whole_number("batch", batch, 1, 2**20), whole_number("max_len", max_len, 1, MAX_LENGTH)
-    if kind not in ("contiguous", "paged"):
-        raise CombsError(f"kind must be 'contiguous' or 'paged', not {kind!r}")
+    check_kind(kind)
     if pages is not None and kind != "paged":
         raise CombsError("pages= sizes the pool of a paged cache; pass kind='paged' with it")
     pool = whole_number("pages", batch * pages_for(max_len) if pages is None else pages, 1) if kind == "paged" else 0
-    int8 = getattr(dtype, "__name__", str(dtype)) == "int8"
-    dtype = np.dtype(np.int8) if int8 else weight_dtype(default_dtype(params) if dtype is None else dtype)
-    cache = empty_cache(params.final_norm, spec or params.spec, batch, max_len, pool, dtype)
+    cache = empty_cache(params.final_norm, spec or params.spec, batch, max_len, pool, cache_dtype(params, dtype))
     if rope_length is None:
         return cache
     pinned = jnp.asarray(rope_length)
@@ -93,7 +139,7 @@ def empty_cache(
     beside: Array, spec: ArchSpec, batch: int, max_len: int, pool: int, dtype: np.dtype, rings: bool = True
 ) -> Cache:
     def store(window: int | None) -> Store:
-        if rings and window is not None and (ring := round_up(window + RING_SLACK)) < max_len:
+        if rings and (ring := ring_size(window, max_len)):
             return Store.empty("ring", batch, spec.num_kv_heads, ring, spec.head_dim, dtype)
         if pool:
             return Store.empty("pages", pool, spec.num_kv_heads, PAGE, spec.head_dim, dtype)
@@ -133,7 +179,7 @@ def check_room(cache: Cache, spec: ArchSpec, count: np.ndarray) -> None:
             "rotation of its cached keys. Prefill it again from an empty cache, or pin init_cache(..., rope_length=)"
         )
     if cache.table is not None and (wanted := (pages_for(lengths + count) - pages_for(lengths)).sum()):
-        free = cache.pool - int(in_use(cache.table, cache.pool).sum())
+        free = cache.pool - cache.usage.used_slots // PAGE
         if wanted > free:
             raise CombsError(
                 f"the cache is full: these tokens need {wanted} more pages and {free} of {cache.pool} are free. "
