@@ -1,0 +1,1 @@
+"""GGUF files: finding, reading and writing them, with their tokenizers."""
