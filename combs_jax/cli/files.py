@@ -26,7 +26,8 @@ def read_json_lines(path: str) -> list[tuple[int, Any]]:
                 records.append((number, json.loads(line)))
             except (ValueError, RecursionError) as error:
                 reason = getattr(error, "msg", error)
+                way_out = ", with no array around them" if line.strip() in ("[", "[{") else ""
                 raise CombsError(
-                    f"{path}, line {number}: not valid JSON ({reason}); put one value on each line"
+                    f"{path}, line {number}: not valid JSON ({reason}); put one value on each line{way_out}"
                 ) from error
     return records

@@ -1,9 +1,11 @@
 """References that run each sequence alone through `forward`, and a tokenizer that fits the tiny models."""
 
 import functools
+import json
 import string
 
 import numpy as np
+import safetensors.numpy
 import tokenizers
 
 import combs_jax as cj
@@ -32,6 +34,20 @@ def tiny_tokenizer(frame="<s> $A"):
     backend.decoder = tokenizers.decoders.Fuse()
     backend.post_processor = tokenizers.processors.TemplateProcessing(frame, special_tokens=[("<s>", 1), ("</s>", 2)])
     return cj.Tokenizer(backend, {"bos_token": "<s>", "eos_token": "</s>"}, {"default": TEMPLATE})
+
+
+def write_checkpoint(folder, seed=0):
+    """A tiny Llama and its tokenizer, as files."""
+    sizes = {"vocab_size": 97, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 8}
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 2}
+    config = {"model_type": "llama", "max_position_embeddings": 128, "bos_token_id": 1, "eos_token_id": 2}
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config | sizes | heads))
+    safetensors.numpy.save_file(cj.to_tensors(tiny_params((None,), seed=seed)), folder / "model.safetensors")
+    tiny_tokenizer().backend.save(str(folder / "tokenizer.json"))
+    settings = tiny_tokenizer().special_tokens | {"chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return str(folder)
 
 
 def alone(function, params, ids):
