@@ -3,8 +3,10 @@
 import json
 import os
 import re
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,6 +16,7 @@ import safetensors.numpy
 from combs_jax.convert import names
 from combs_jax.convert.builder import StoredTensor
 from combs_jax.convert.hf import read_safetensors
+from combs_jax.convert.saving import _flush, _move
 from combs_jax.convert.sources import open_folder, read_json
 from combs_jax.errors import CombsError, whole_number
 from combs_jax.model.inputs import resolve_spec
@@ -140,6 +143,16 @@ def _general_and_patterns(values: Mapping[str, Any]) -> tuple[Any, dict[str, Any
     return general, {module: value for module, value in values.items() if value != general}
 
 
+def _destination(path: str | os.PathLike[str], overwrite: bool) -> Path:
+    target = Path(path).expanduser().resolve()
+    files = {file.name for file in target.iterdir()} if target.exists() else set()
+    if files and (CONFIG not in files or files - {CONFIG, WEIGHTS, "README.md"}):  # PEFT writes these three
+        raise CombsError(f"{path} holds files that are not an adapter's, so it is never replaced; choose another path")
+    if files and not overwrite:
+        raise CombsError(f"{path} holds an adapter already; to replace it, pass overwrite=True")
+    return target
+
+
 def save_lora(
     params: Params,
     path: str | os.PathLike[str],
@@ -173,8 +186,14 @@ def save_lora(
         "rank_pattern": rank_pattern,
         "alpha_pattern": alpha_pattern,
     }
-    from combs_jax.convert.saving import atomic_folder
-
-    with atomic_folder(path, overwrite) as folder:
-        safetensors.numpy.save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
-        (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    try:
+        target = _destination(path, overwrite)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".partial", f".{target.name[:64]}.", target.parent) as scratch:
+            (folder := Path(scratch, target.name)).mkdir()
+            (folder / WEIGHTS).write_bytes(safetensors.numpy.save(tensors, metadata={"format": "pt"}))
+            (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+            _flush(folder)
+            _move(folder, target)
+    except OSError as error:
+        raise CombsError(f"cannot write {path}: {error.strerror or error}") from error

@@ -47,7 +47,7 @@ def test_remat_keeps_no_activation_from_inside_a_layer():
     params, tokens = tiny_params(), random_tokens((3, 20))
     for recompute in (False, True):
         kept = kept_for_backward(lambda p: cj.forward(p, tokens)[0], remat(params, recompute))
-        assert any(array.shape == (3, 20, 64) for array in kept) != recompute
+        assert any(array.shape in ((3, 20, 64), (60, 64)) for array in kept) != recompute
 
 
 @pytest.mark.parametrize("recompute", [False, True])

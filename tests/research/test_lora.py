@@ -1,3 +1,4 @@
+import errno
 import json
 
 import jax
@@ -86,6 +87,22 @@ def test_a_round_trip_is_exact_and_never_overwrites_unasked(folder):
         cj.save_lora(params, folder)
     cj.save_lora(cj.add_lora(tiny_params(), KEY, targets="layers.1.q"), folder, overwrite=True)
     assert list(lora_factors(cj.load_lora(tiny_params(), folder))) == ["layers.1.q"]
+    (folder / "notes.txt").write_text("mine")
+    for path in (folder, folder / "notes.txt"):
+        with pytest.raises(cj.CombsError, match=r"never replaced|cannot write"):
+            cj.save_lora(params, path, overwrite=True)
+    assert (folder / "notes.txt").read_text() == "mine"
+
+
+def test_a_failed_save_leaves_the_old_adapter(folder, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = {file: file.read_bytes() for file in folder.iterdir()}
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(cj.CombsError, match="No space left"):
+        cj.save_lora(cj.add_lora(tiny_params(), KEY, targets="q"), folder, overwrite=True)
+    assert {file: file.read_bytes() for file in folder.parent.rglob("*") if file != folder} == before
 
 
 @pytest.mark.parametrize(
