@@ -42,10 +42,6 @@ class SimulatedThreads:
     def load(self, array, index, size, offset=0):
         return self._words(array[self._places(index + offset, size, array.size)])
 
-    def prefetch(self, array, index, size, offset=0):
-        self._places(index + offset, size, array.size)
-        return []
-
     def store(self, array, index, size, words, where=True):
         array[self._places(index, size, array.size, where)] = self._raw(words, size, where)
 
@@ -59,8 +55,6 @@ class SimulatedThreads:
 
     def sync(self, cluster=False):
         pass
-
-    await_inputs = release_next = sync
 
     def loop(self, turns, body, state=()):
         state = jax.tree.map(lambda leaf: self._floats(leaf) if isinstance(leaf, float) else leaf, state)

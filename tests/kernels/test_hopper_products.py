@@ -79,7 +79,7 @@ def test_gate(rows, gate):
 
 
 def test_a_norm_across_a_cluster():
-    check(1, 1792, [70], ["q4_k"], norm=True, tiling=Tiling(2, 2, 2, 256, 2, 1))
+    check(1, 1792, [70], ["q4_k"], norm=True, tiling=Tiling(2, 2, 2, 256, 2))
 
 
 @pytest.mark.skipif(not has_kernels(), reason="too large to simulate")

@@ -1,4 +1,4 @@
-"""Flash attention for a chunk of tokens over a store: on filled caches, rings and pages, with windows, softcaps and trees.
+"""Flash attention for a chunk of tokens: on filled caches, rings and pages, with windows, softcaps and trees.
 
 A block serves 128 queries of one head. One warpgroup copies the pages that those queries can see, as listed
 beforehand, and two others multiply.

@@ -1,4 +1,4 @@
-"""One token a row: rotate, store its key and value, and attend, in one kernel that reads rows, rings and pages in place.
+"""One token a row: rotate, store its key and value, and attend, in one kernel that reads any store in place.
 
 A cluster serves one KV head of one row. Its warps take turns over tiles of 16 keys, each with a running softmax, and
 their results are merged through shared memory.
@@ -45,7 +45,7 @@ class _Shape(NamedTuple):
     splits: int
 
     def record(self, warp: Any, head: Any) -> Any:
-        """Where a partial result lies, in words: its values, then its top score and total weight. Queries come first."""
+        """The word at which a partial result lies: its values, its top score, its total weight. Queries come first."""
         return self.group * self.dim // 2 + (warp * self.group + head) * (self.dim + 2)
 
 
@@ -70,7 +70,7 @@ class _Block:
         )
 
     def items(self, heads: int) -> list[tuple[Any, Any, Any]]:
-        """This thread's share of `heads` vectors, two dimensions at a time: the head, the pair, and whether it is real."""
+        """This thread's share of `heads` vectors, a pair of dimensions at a time: head, pair, and whether it exists."""
         t, count = self.t, heads * self.shape.dim // 2
         numbers = [t.thread + first for first in range(0, count, 32 * self.shape.warps)]
         return [
@@ -244,8 +244,6 @@ def decode_attention(
     shape = _Shape(kv_heads, heads // kv_heads, dim, pairs, store.layout, store.size, pages, scoring, warps, splits)
 
     def body(t: Threads, inputs: _Inputs, result: Any, data: Any) -> None:
-        t.release_next()
-        t.await_inputs()
         block = _Block(t, shape, inputs, data)
         block.prepare()
         block.finish(*block.attend(), result)

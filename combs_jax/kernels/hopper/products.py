@@ -8,7 +8,7 @@ rounds, loading the next while it multiplies this one. Its warps, and the blocks
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -91,7 +91,7 @@ class _Block:
     def first_piece(self, turn: Any) -> Any:
         return (turn * self.tiling.splits + self.t.rank) * self.job.pieces
 
-    def read_weights(self, turn: Any, read: Callable[..., list[Any]]) -> list[Any]:
+    def read_weights(self, turn: Any) -> list[Any]:
         """Past the matrix's edges this reads the edge again: such columns meet zeros, and such rows are not stored."""
         t, job, count = self.t, self.job, self.job.width // self.job.run
         first = self.first_piece(turn) // (job.run // PIECE) + self.column_warp * (job.steps * 4) + self.quad
@@ -99,7 +99,7 @@ class _Block:
 
         def row(member: int, offset: int) -> list[Any]:
             start = t.minimum(self.first_row + self.warp_row + self.line + offset, job.out - 1) * count
-            return read_runs(read, self.operands.weights[member], [start + run for run in runs])
+            return read_runs(t, self.operands.weights[member], [start + run for run in runs])
 
         return [[row(member, tile * 16 + half) for half in (0, 8)] for member, tile in self.tiles]
 
@@ -169,21 +169,15 @@ class _Block:
 
     def accumulate(self) -> tuple[list[list[Any]], Any]:
         t = self.t
-        for turn in range(min(self.tiling.ahead, self.rounds)):
-            self.read_weights(turn, t.prefetch)
-        t.release_next()
-        t.await_inputs()
 
         def one_round(turn: Any, state: Any) -> Any:
             weights, pieces, sums, squares = state
-            next_weights = self.read_weights(turn + 1, t.load)
+            next_weights = self.read_weights(turn + 1)
             squares = self.stage(turn, pieces, squares)
             return next_weights, self.read_x(turn + 1), self.multiply(turn, weights, sums), squares
 
         pieces, zeros = self.read_x(0), [[[0.0] * 4 for _ in range(0, self.job.rows, 8)] for _ in self.tiles]
-        weights, pieces, sums, squares = t.loop(
-            self.rounds - 1, one_round, (self.read_weights(0, t.load), pieces, zeros, 0.0)
-        )
+        weights, pieces, sums, squares = t.loop(self.rounds - 1, one_round, (self.read_weights(0), pieces, zeros, 0.0))
         squares = self.stage(self.rounds - 1, pieces, squares)
         return self.multiply(self.rounds - 1, weights, sums), squares
 

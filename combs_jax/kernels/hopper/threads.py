@@ -111,10 +111,6 @@ class Threads:
             f"ld.global.L2::128B.{kind} {registers}, [${words}+{offset * size}];", "r" * words, "l", address, pure=False
         )
 
-    def prefetch(self, array: Any, index: Any, size: int, offset: int = 0) -> list[Any]:
-        """As `load`, but only as far as the L2 cache. That is harmless even while an earlier kernel writes there."""
-        return _ptx(f"prefetch.global.L2 [$0+{offset * size}];", "", "l", self._address(array, index, size), pure=False)
-
     def _store(self, space: str, code: str, address: Any, size: int, words: Sequence[Any], where: Any) -> None:
         kind, registers = _vector(size, 2)
         text = f"{{ .reg .pred p; setp.ne.b32 p, $1, 0; @p st.{space}.{kind} [$0], {registers}; }}"
@@ -146,14 +142,6 @@ class Threads:
     def sync(self, cluster: bool = False) -> None:
         wide = cluster and self.splits > 1
         _ptx("barrier.cluster.arrive; barrier.cluster.wait;" if wide else "bar.sync 0;", "", "", pure=False)
-
-    def await_inputs(self) -> None:
-        """A kernel starts while the one before it still runs. Until this call it may only `prefetch`."""
-        _ptx("griddepcontrol.wait;", "", "", pure=False)
-
-    def release_next(self) -> None:
-        """Lets the next kernel start, and run as far as its `await_inputs`."""
-        _ptx("griddepcontrol.launch_dependents;", "", "", pure=False)
 
     def loop(self, turns: Any, body: Callable[[Any, Any], Any], state: Any = ()) -> Any:
         """`lax.fori_loop` from 0. `turns` must be the same for a whole cluster."""
@@ -201,8 +189,8 @@ class Threads:
         a holds pair `quad` of rows `row` and `row + 8`, then pair `quad + 4` of both; b holds pairs `quad` and
         `quad + 4` of column `row`; c holds columns `2 * quad` and `2 * quad + 1` of row `row`, then of `row + 8`.
         """
-        text = "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13};"
-        return _ptx(text, "ffff", "rrrrrrffff", *a, *b, *c, pure=False)
+        text = "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, "
+        return _ptx(text + "{$10,$11,$12,$13};", "ffff", "rrrrrrffff", *a, *b, *c, pure=False)
 
     exp2 = _instruction("ex2.approx.ftz.f32 $0, $1;", "f", "f")
     reciprocal = _instruction("rcp.approx.ftz.f32 $0, $1;", "f", "f")
@@ -228,14 +216,16 @@ def launch(name: str, body: Callable[..., None], shape: Launch, inputs: Any, out
     operands, in_tree = jax.tree.flatten((inputs, updated))
     outputs, out_tree = jax.tree.flatten(out_type)
 
+    constant = len(jax.tree.leaves(inputs))
+    read_only = plgpu.RefType(write=False) if jax.__version_info__ >= (0, 12) else plgpu.RefType()  # type: ignore
+
     def kernel(*refs: Any) -> None:
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),) * len(refs))
+        @plgpu.inline_mgpu(arg_types=[read_only if index < constant else plgpu.RefType() for index in range(len(refs))])
         def inlined(_: Any, *arrays: ir.Value) -> None:
             read, changed = in_tree.unflatten(arrays[: len(operands)])
             body(Threads(arrays[-1], shape.splits), read, out_tree.unflatten(arrays[len(operands) : -1]), changed)
 
         inlined(*refs)
-        plgpu.griddepcontrol_wait()  # does nothing by now, but it is what has the kernel launched early
 
     call = plgpu.kernel(
         kernel,

@@ -1,6 +1,5 @@
 """How one thread reads a run of a weight row, and turns it into the bfloat16 pairs that a tensor core takes."""
 
-from collections.abc import Callable
 from typing import Any
 
 from combs_jax.kernels.hopper.threads import Threads
@@ -17,20 +16,20 @@ def run_width(weight: Any) -> int:
     return RUN if isinstance(weight, Packed) else PIECE
 
 
-def read_runs(read: Callable[..., list[Any]], weight: Any, runs: list[Any]) -> list[Any]:
+def read_runs(t: Threads, weight: Any, runs: list[Any]) -> list[Any]:
     """The words of some runs, numbered through the whole matrix. Runs 0 and 1, 2 and 3, ... share a super-block."""
     if not isinstance(weight, Packed):
-        return [read(weight, run, 16) for run in runs]
+        return [t.load(weight, run, 16) for run in runs]
     form, results = weight.format, []
     scale_bytes = RUN // form.group * form.terms * (1 if form.two_level else 2)
     for index, run in enumerate(runs):
         planes = [
-            read(plane, run, 4 * bits) if bits < 8 else read(plane, run * 2, 16) + read(plane, run * 2, 16, 1)
+            t.load(plane, run, 4 * bits) if bits < 8 else t.load(plane, run * 2, 16) + t.load(plane, run * 2, 16, 1)
             for bits, plane in zip(form.planes, weight.planes, strict=True)
         ]
         wanted = form.two_level and index % 2 == 0
-        factors = read(weight.factors, run // (SUPER_BLOCK // RUN), 2 * form.terms) if wanted else []
-        results.append((planes, read(weight.scales, run, scale_bytes), factors))
+        factors = t.load(weight.factors, run // (SUPER_BLOCK // RUN), 2 * form.terms) if wanted else []
+        results.append((planes, t.load(weight.scales, run, scale_bytes), factors))
     return results
 
 
