@@ -90,15 +90,15 @@ class Taps:
 
 def explicit_attention(
     tap: Callable[..., Array],
-    q: Float[Array, "batch seq heads dim"],
-    k: Float[Array, "batch seq kv_heads dim"],
-    v: Float[Array, "batch seq kv_heads dim"],
-    turn: Float[Array, "batch seq 2 pairs"] | None,
+    q: Array,
+    k: Array,
+    v: Array,
+    turn: Array | None,
     store: Store | None,
     span: Span,
     scoring: Scoring,
     dtype: np.dtype,
-) -> tuple[Float[Array, "batch seq heads dim"], Store | None]:
+) -> tuple[Array, Store | None]:
     """`self_attention` with the whole matrix of weights, which passes through `tap`."""
     (batch, length, heads, dim), kv_heads = q.shape, k.shape[2]
     store, readable, place = remember(store, span, jnp.stack([rotate(k, turn), v], 3).astype(dtype), scoring.window)

@@ -86,7 +86,8 @@ def add_lora(
     if not paths:
         raise CombsError(f"targets is empty; choose from {', '.join(PROJECTIONS)}")
     weights, numbers = params.named(beside_patches=True), {path: index for index, path in enumerate(valid)}
-    return attach(params, {p: (*_new_factors(key, numbers[p], weights[p].shape, rank), scale) for p in paths})
+    new = {path: _new_factors(key, numbers[path], weights[path].shape, rank) for path in paths}
+    return attach(params, {path: (a, b, scale) for path, (a, b) in new.items()})
 
 
 def lora_factors(params: Params) -> dict[str, dict[str, Array]]:
@@ -103,7 +104,7 @@ def with_factors(params: Params, factors: Mapping[str, Mapping[str, Array]]) -> 
         old = held.get(path)
         if old is None or jax.tree.map(jnp.shape, pair) != {"a": old.a.shape, "b": old.b.shape}:
             raise CombsError(f"the factors at {path} do not fit these params' adapter; start from lora_factors(params)")
-        changed[path] = dataclasses.replace(old, **pair)
+        changed[path] = dataclasses.replace(old, a=pair["a"], b=pair["b"])
     return params.with_weights(changed)
 
 

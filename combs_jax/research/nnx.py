@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array, Float
 
 from combs_jax.cache.state import Cache
@@ -14,6 +13,14 @@ from combs_jax.params import Params
 from combs_jax.quant import Packed
 from combs_jax.research.gradients import loss
 from combs_jax.weights import LowRank, is_weight
+
+try:
+    from flax import nnx
+except ImportError as error:  # NNX reaches into JAX's internals, so it can lag behind a JAX release
+    raise ImportError(
+        f"the installed flax.nnx does not work with JAX {jax.__version__}. Upgrade flax, or install an earlier JAX; "
+        "the rest of combs_jax does not use NNX"
+    ) from error
 
 
 class Frozen(nnx.Variable):

@@ -88,7 +88,8 @@ def _check_range(what: str, indices: Any, count: int) -> None:
 
 
 def _replacement(run: Capture, name: str, layer_count: int) -> Replacement:
-    values, weights, active = run[name], name.endswith(WEIGHTS), np.True_
+    values, weights = run[name], name.endswith(WEIGHTS)
+    active: Any = np.True_
     if run.heads is not None:
         if values.ndim != 4:
             raise CombsError(f"{name} has no heads to select; q, k, v, {WEIGHTS} and attn_heads have")

@@ -59,7 +59,7 @@ def _check_config(config: Mapping[str, Any], source: str) -> None:
     if unknown:
         raise CombsError(
             f"{source} sets {unknown[0]}={config[unknown[0]]!r}, which is not implemented: only plain LoRA and rsLoRA "
-            "are. Merge it into its model with PEFT's merge_and_unload, and load that"
+            "are. Merge it with PEFT's merge_and_unload and load that, or remove the key if it is only a note"
         )
 
 
@@ -166,7 +166,7 @@ def save_lora(
     `base_model` is the name by which PEFT finds the model. `prefix` is what stands before "layers" in transformers.
     """
     held, prefix = adapters(params), prefix.removesuffix(".") + "." if prefix else ""
-    tensors, ranks, alphas = {}, {}, {}
+    tensors, ranks, alphas = dict[str, np.ndarray](), {}, {}
     for module, rows in _modules(params).items():
         if rows.keys() & held.keys():
             a, b, scale = _fused(rows, held)

@@ -1,13 +1,14 @@
 import jax
 import numpy as np
 import optax
-from flax import nnx
+import pytest
 
 import combs_jax as cj
 from combs_jax.research import lora_factors, steer
-from combs_jax.research.nnx import Model
 from tests.support import assert_close, random_tokens, tiny_params
 
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # flax 0.12.12's cannot be imported with JAX 0.12.2
+Model = pytest.importorskip("combs_jax.research.nnx").Model
 TOKENS = random_tokens((1, 16))
 
 
