@@ -60,10 +60,20 @@ class Rope:
     long_divisors: tuple[float, ...] = ()  # longrope beyond it
 
     def __post_init__(self) -> None:
+        for name in ("divisors", "long_divisors"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))
         _check_choice("RoPE kind", self.kind, get_args(RopeKind))
         if whole_number("the rotated width", self.dims, 2) % 2:
             raise CombsError(f"RoPE rotates pairs, so it cannot cover {self.dims} dimensions of a head")
-        for name in ("theta", "factor", "attention_factor", "low_freq_factor", "high_freq_factor"):
+        for name in (
+            "theta",
+            "factor",
+            "attention_factor",
+            "low_freq_factor",
+            "high_freq_factor",
+            "beta_fast",
+            "beta_slow",
+        ):
             _check_positive(f"RoPE's {name}", getattr(self, name))
         if self.kind in ("dynamic", "llama3", "yarn", "longrope"):
             whole_number("RoPE's original length", self.original_length, 1)
@@ -96,6 +106,8 @@ class LayerSpec:
     mlp: Literal["dense"] = "dense"
 
     def __post_init__(self) -> None:
+        if not isinstance(self.rope, Rope | None):
+            raise CombsError(f"a layer's rope must be a Rope or None, not {self.rope!r}")
         _check_choice("layer kind", self.kind, ("attention",))
         _check_choice("MLP kind", self.mlp, ("dense",))
         if self.window is not None:
@@ -133,6 +145,8 @@ class ArchSpec:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layers", tuple(self.layers))
+        if not all(isinstance(layer, LayerSpec) for layer in self.layers):
+            raise CombsError("layers must hold one LayerSpec for each layer")
         for name in self.biases:
             _check_choice("a bias on", name, (*PROJECTIONS, "head"))
         object.__setattr__(self, "biases", tuple(name for name in (*PROJECTIONS, "head") if name in self.biases))
@@ -155,6 +169,11 @@ class ArchSpec:
     @property
     def score_scale(self) -> float:
         return self.attn_scale or self.head_dim**-0.5
+
+    @functools.cached_property
+    def follows_length(self) -> bool:
+        """Whether any layer's frequencies depend on how long the row is."""
+        return any(layer.rope and layer.rope.follows_length for layer in self.layers)
 
     @functools.cached_property
     def longrope_boundary(self) -> int | None:

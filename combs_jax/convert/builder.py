@@ -47,15 +47,14 @@ def _same(a: StoredTensor, b: StoredTensor) -> bool:
     return all(np.array_equal(left[row : row + 1024], right[row : row + 1024]) for row in range(0, a.shape[0], 1024))
 
 
-def _head_kind(spec: ArchSpec, embed: StoredTensor, head: StoredTensor | None, tie: bool | None) -> str:
-    tied = spec.head == "tied" if tie is None else tie
+def _head_kind(embed: StoredTensor, head: StoredTensor | None, tied: bool) -> str:
     if head is None:
         return "tied" if tied else "absent"
     if not tied:
         return "separate"
     if head is embed or _same(embed, head):
         return "tied"
-    warnings.warn("the head is said to be tied, but a different one is stored; using the stored head", stacklevel=5)
+    warnings.warn("the head is said to be tied, but a different one is stored; using the stored head", stacklevel=4)
     return "separate"
 
 
@@ -64,13 +63,16 @@ def plan(checkpoint: Checkpoint, prefix: str | None = None, tie_embeddings: bool
     spec, info, stored = checkpoint
     tensors, chosen = dict(stored), prefix is not None
     embedding = names.tensor_name("embed", info.family, "")
+    tied = spec.head == "tied" if tie_embeddings is None else tie_embeddings
     if prefix is None:
-        only_head = f"{names.HEAD}.weight" in tensors and not any(name.endswith(embedding) for name in tensors)
-        prefix = "model." if only_head else names.find_prefix(tensors, embedding)
+        has_embedding = any(name.endswith(embedding) for name in tensors)  # a tied model may store just the head
+        prefix = names.find_prefix(
+            tensors, embedding if has_embedding else names.tensor_name("layers.0.o", info.family, "")
+        )
     elif prefix and not prefix.endswith("."):
         prefix += "."
     head = names.find_head(tensors, prefix)
-    if spec.head == "tied" and f"{head}.weight" in tensors:
+    if tied and f"{head}.weight" in tensors:
         tensors.setdefault(prefix + embedding, tensors[f"{head}.weight"])  # the one stored matrix serves both roles
     if prefix + embedding not in tensors:
         raise CombsError(
@@ -81,7 +83,7 @@ def plan(checkpoint: Checkpoint, prefix: str | None = None, tie_embeddings: bool
         return names.tensor_name(path, info.family, prefix, head) in tensors
 
     biases = [name for name in PROJECTIONS if stores(f"layers.0.{name}_bias")] + ["head"] * stores("head_bias")
-    kind = _head_kind(spec, tensors[prefix + embedding], tensors.get(f"{head}.weight"), tie_embeddings)
+    kind = _head_kind(tensors[prefix + embedding], tensors.get(f"{head}.weight"), tied)
     spec = dataclasses.replace(spec, head=kind, biases=(*spec.biases, *biases))  # type: ignore[arg-type]
     if kind == "tied":
         tensors.pop(f"{head}.weight", None)

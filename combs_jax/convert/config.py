@@ -10,6 +10,8 @@ from combs_jax.params import ModelInfo
 from combs_jax.spec import MAX_LAYERS, MAX_LENGTH, ArchSpec, LayerSpec, Rope
 
 _ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+BIAS_KEYS = {"attention_bias": ("q", "k", "v", "o"), "mlp_bias": ("gate", "up", "down")}
+_FLAGS = ("tie_word_embeddings", "use_sliding_window", "is_causal", *BIAS_KEYS)
 
 # Keys that change the mathematics whenever they are set, and what they mean.
 _REFUSED = {
@@ -56,14 +58,16 @@ def _spec(config: Config, family: Family) -> ArchSpec:
     for key, reason in _REFUSED.items():
         if config.get(key):
             raise CombsError(f"the config sets {key}: {reason}")
+    for key, value in config.items():
+        if key in _FLAGS and isinstance(value, str):  # "false" would count as true
+            raise CombsError(f"{key} must be true or false, without quotes, not {value!r}")
+    if config.get("is_causal") is False:
+        raise CombsError("the config turns is_causal off: only causal attention is implemented")
     for key in ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads"):
         whole_number(key, config[key], 1)
-    heads, count = (
-        config["num_attention_heads"],
-        whole_number("num_hidden_layers", config["num_hidden_layers"], 1, MAX_LAYERS),
-    )
+    heads = config["num_attention_heads"]
+    count = whole_number("num_hidden_layers", config["num_hidden_layers"], 1, MAX_LAYERS)
     head_dim = config.get("head_dim") or config["hidden_size"] // heads
-    attention, mlp = ("q", "k", "v", "o"), ("gate", "up", "down")
     fields = {
         "vocab_size": config["vocab_size"],
         "hidden_size": config["hidden_size"],
@@ -75,7 +79,7 @@ def _spec(config: Config, family: Family) -> ArchSpec:
         "head": "tied" if config["tie_word_embeddings"] else "separate",
         "activation": activation(config["hidden_act"]),
         "norm_eps": config["rms_norm_eps"],
-        "biases": attention * bool(config.get("attention_bias")) + mlp * bool(config.get("mlp_bias")),
+        "biases": tuple(name for key in family.bias_keys if config.get(key) for name in BIAS_KEYS[key]),
     }
     return ArchSpec(**fields | family.switches(config))
 
@@ -166,10 +170,11 @@ def _info(family: str, spec: ArchSpec, config: Config) -> ModelInfo:
     for rope in {layer.rope for layer in spec.layers}:
         if rope and rope.kind in ("dynamic", "yarn"):
             context = max(context, int(rope.factor * rope.original_length))
-    eos_ids = tuple(
-        whole_number("eos_token_id", one, -1)
-        for one in (eos if isinstance(eos, list | tuple) else [eos])
-        if one is not None
-    )
-    bos, pad = (None if one is None or one < 0 else int(one) for one in (bos, pad))
-    return ModelInfo(family, bos, eos_ids, pad, min(context, MAX_LENGTH))
+
+    def token(key: str, value: Any) -> int | None:
+        """Released configs say "none" with -1, or with a default from a larger vocabulary."""
+        return None if value is None or not 0 <= whole_number(key, value, -(2**31)) < spec.vocab_size else int(value)
+
+    stops = (token("eos_token_id", one) for one in (eos if isinstance(eos, list | tuple) else [eos]))
+    eos_ids = tuple(one for one in stops if one is not None)
+    return ModelInfo(family, token("bos_token_id", bos), eos_ids, token("pad_token_id", pad), min(context, MAX_LENGTH))

@@ -2,11 +2,10 @@
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
@@ -22,7 +21,7 @@ from combs_jax.errors import CombsError
 from combs_jax.params import ModelInfo, Params, weight_dtype
 from combs_jax.quant import Packed
 from combs_jax.spec import ArchSpec
-from combs_jax.weights import LowRank
+from combs_jax.weights import LowRank, Weight
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -44,15 +43,15 @@ def read_safetensors(path: Path) -> dict[str, StoredTensor]:
     for name, entry in header.items():
         if name == "__metadata__" or names.is_ignorable(name):
             continue
-        if entry["dtype"] not in _DTYPES:
-            raise CombsError(f"the tensor {name} in {path} is {entry['dtype']}; only BF16, F16 and F32 are implemented")
         shape, offset = tuple(entry["shape"]), 8 + size + entry["data_offsets"][0]
-        tensors[name] = StoredTensor(shape, functools.partial(_mapped, path, _DTYPES[entry["dtype"]], offset, shape))
+        tensors[name] = StoredTensor(shape, functools.partial(_mapped, path, name, entry["dtype"], offset, shape))
     return tensors
 
 
-def _mapped(path: Path, dtype: Any, offset: int, shape: tuple[int, ...]) -> np.ndarray:
-    return np.asarray(np.memmap(path, dtype, "r", offset, shape))
+def _mapped(path: Path, name: str, dtype: str, offset: int, shape: tuple[int, ...]) -> np.ndarray:
+    if dtype not in _DTYPES:
+        raise CombsError(f"the tensor {name} in {path} is {dtype}; only BF16, F16 and F32 are implemented")
+    return np.asarray(np.memmap(path, _DTYPES[dtype], "r", offset, shape))
 
 
 def _shards(folder: Folder) -> list[Path]:
@@ -62,22 +61,26 @@ def _shards(folder: Folder) -> list[Path]:
         files = folder.files()
         if any(file.endswith(".safetensors") and "-of-" in file for file in files):
             raise CombsError(f"{folder.name} has shards but no {INDEX} to list them")
+        if others := [file for file in files if file.endswith(".safetensors")]:
+            raise CombsError(f"{folder.name} has {others[0]}, but weights are read from {WEIGHTS} or through {INDEX}")
         if any(file.endswith((".bin", ".pt", ".pth", ".ckpt")) for file in files):
             raise CombsError(
                 f"{folder.name} has only pickle weights, which can run code and are never opened. "
                 "Convert them to safetensors, for example with transformers' save_pretrained"
             )
-        raise CombsError(f"{folder.name} has no weights: neither {WEIGHTS} nor {INDEX}")
+        raise folder.lacks("weights", f": neither {WEIGHTS} nor {INDEX}")
     listed = index.get("weight_map")
     if not isinstance(listed, dict) or not all(isinstance(file, str) for file in listed.values()):
         raise CombsError(f"{INDEX} in {folder.name} has no weight_map from tensor names to files")
-    for file in (files := sorted(set(listed.values()))):
+    for file in (files := sorted({file for name, file in listed.items() if not names.is_ignorable(name)})):
         if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts or "\\" in file or ":" in file:
             raise CombsError(f"{INDEX} in {folder.name} points outside its folder, to {file!r}")
     return [folder.require(file) for file in files]
 
 
 def read_config(folder: Folder) -> tuple[ArchSpec, ModelInfo]:
+    if not folder.find("config.json") and folder.find("adapter_config.json"):
+        raise CombsError(f"{folder.name} is a LoRA adapter; load its base model, then pass both to load_lora")
     return resolve_config(read_json(folder.require("config.json")), folder.json("generation_config.json"))
 
 
@@ -94,10 +97,9 @@ def read_checkpoint(folder: Folder) -> Checkpoint:
 
 def _in_memory(name: str, array: Any) -> StoredTensor:
     def read() -> Any:
-        values = array.detach().cpu().float().numpy() if hasattr(array, "detach") else array  # from torch
-        if not jnp.issubdtype(values.dtype, jnp.floating):
-            raise CombsError(f"the tensor {name} is {values.dtype}; weights must be floats")
-        return values
+        if not str(array.dtype).endswith(("float16", "float32", "float64")):
+            raise CombsError(f"the tensor {name} is {array.dtype}; weights must be floats of at least 16 bits")
+        return array.detach().cpu().float().numpy() if hasattr(array, "detach") else array  # from torch
 
     if not hasattr(array, "dtype"):
         raise CombsError(f"the tensor {name} must be an array, not a {type(array).__name__}")
@@ -117,6 +119,10 @@ def from_tensors(
 
     `dtype=None` keeps float32 tensors as they are, and means bfloat16 for others.
     """
+    if not isinstance(tensors, Mapping):
+        raise CombsError(
+            f"tensors must be a dict of arrays by name, such as a state_dict(), not a {type(tensors).__name__}"
+        )
     stored = {name: _in_memory(name, array) for name, array in tensors.items()}
     checked = plan(Checkpoint(*resolve_config(config), stored), prefix, tie_embeddings)
     if dtype is None and all(str(array.dtype).endswith("float32") for array in tensors.values() if array.ndim == 2):
@@ -124,13 +130,19 @@ def from_tensors(
     return place(checked, weight_dtype(dtype), device)
 
 
-def to_tensors(params: Params) -> dict[str, np.ndarray]:
-    """The weights under their Hugging Face names, on the host. Packed ones are unpacked, to float32."""
+def host_tensor(parts: Sequence[Weight], unpacked: DTypeLike) -> np.ndarray:
+    """The weights of one tensor, stacked by rows in a new array on the host. Packed ones become `unpacked`."""
 
-    def dense(weight: Any) -> np.ndarray:
+    def dense(weight: Weight) -> np.ndarray:
         if isinstance(weight, LowRank):
             raise CombsError("these params hold a LoRA adapter; call merge_lora first, or write it with save_lora")
-        return jax.device_get(weight.unpack() if isinstance(weight, Packed) else weight)
+        # JAX keeps a host copy for as long as the array that was fetched lives, so fetch a short-lived one.
+        return np.asarray(weight.unpack(unpacked) if isinstance(weight, Packed) else weight.copy())
 
+    return np.concatenate([dense(weight) for weight in parts])
+
+
+def to_tensors(params: Params) -> dict[str, np.ndarray]:
+    """The weights under their Hugging Face names, on the host. Packed ones are unpacked, to float32."""
     weights, tensors = params.named(), names.layout(params.spec, params.info.family)
-    return {name: np.concatenate([dense(weights[path]) for path in paths]) for name, paths in tensors.items()}
+    return {name: host_tensor([weights[path] for path in paths], np.float32) for name, paths in tensors.items()}

@@ -25,7 +25,7 @@ def hub_errors(repo: str, revision: str | None) -> Iterator[None]:
         yield
     except errors.GatedRepoError as error:
         raise CombsError(
-            f"{repo} is gated: accept its terms at https://huggingface.co/{repo}, then run `hf auth login`"
+            f"{repo} is gated: accept its terms on its page on the hub, then run `hf auth login`"
         ) from error
     except errors.RevisionNotFoundError as error:
         raise CombsError(f"{repo} has no revision {revision!r}") from error
@@ -38,8 +38,10 @@ def hub_errors(repo: str, revision: str | None) -> Iterator[None]:
         status = error.response.status_code
         hint = ". It is no local path either: is the name misspelt, or the model gated?" * (status < 500)
         raise CombsError(f"cannot fetch {repo}: the hub answered {status}{hint}") from error
-    except OSError as error:
-        raise CombsError(f"cannot fetch {repo}: {error}") from error
+    except CombsError:
+        raise
+    except Exception as error:  # a full disk, or the transport, which differs with each release of the client
+        raise CombsError(f"cannot fetch {repo}: {' '.join(str(error).split())}") from error
 
 
 @dataclasses.dataclass
@@ -54,7 +56,7 @@ class Folder:
     def find(self, file: str) -> Path | None:
         """The file on this machine, fetched if need be, or None if the checkpoint has none."""
         if self.path is not None:
-            return self.path / file if (self.path / file).is_file() else None
+            return self.path / file if os.path.isfile(self.path / file) else None
         if file not in self.listing:
             return None
         from huggingface_hub import hf_hub_download
@@ -66,9 +68,13 @@ class Folder:
 
     def require(self, file: str) -> Path:
         if (path := self.find(file)) is None:
-            cached = " in its cached copy, and the hub cannot be reached" * (self.path not in (None, Path(self.name)))
-            raise CombsError(f"{self.name} has no {file}{cached}")
+            raise self.lacks(file)
         return path
+
+    def lacks(self, what: str, advice: str = "") -> CombsError:
+        if self.path not in (None, Path(self.name)):
+            advice = " in its cached copy, and the hub cannot be reached"
+        return CombsError(f"{self.name} has no {what}{advice}")
 
     def json(self, file: str) -> dict[str, Any] | None:
         return None if (path := self.find(file)) is None else read_json(path)
@@ -98,7 +104,7 @@ def _open_hub(repo: str, revision: str | None) -> Folder:
             files = model_info(repo, revision=revision, timeout=HUB_TIMEOUT).siblings or []
         except (errors.RevisionNotFoundError, errors.HFValidationError):
             raise
-        except Exception as error:  # each release of the client has its own transport, with its own errors
+        except Exception as error:
             if cached := _cached_copy(repo, revision):
                 return Folder(repo, cached)
             if isinstance(error, errors.HfHubHTTPError):
@@ -108,10 +114,12 @@ def _open_hub(repo: str, revision: str | None) -> Folder:
 
 
 def open_folder(source: str | os.PathLike[str], revision: str | None = None) -> Folder:
-    path = Path(source).expanduser()
-    if path.is_dir():
+    if not isinstance(source, str | os.PathLike) or source == "":
+        raise CombsError(f"a source is a path or a hub id, not {source!r}")
+    path = Path(os.path.expanduser(source))
+    if os.path.isdir(path):
         return Folder(str(path), path)
-    if path.exists():
+    if os.path.exists(path):
         raise CombsError(f"{source} is a file; name the checkpoint's folder, or a .gguf file")
     if isinstance(source, str) and _HUB_ID.fullmatch(source):
         return _open_hub(source, revision)
@@ -142,3 +150,7 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise CombsError(f"{path} must hold a JSON object, not a {type(value).__name__}")
     return value
+
+
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", "utf-8")

@@ -1,5 +1,6 @@
 """The public model functions: checks, length buckets and compiled programs around `step`."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -10,7 +11,6 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from combs_jax.cache.state import Cache, check_room
-from combs_jax.errors import CombsError
 from combs_jax.model import inputs as checks
 from combs_jax.model.decoder import head, look_up
 from combs_jax.model.step import Output, poisoned, step
@@ -57,17 +57,20 @@ def _run_chunks(
     params: Params, inputs: Any, mask: np.ndarray, cache: Cache | None, spec: ArchSpec, output: Output
 ) -> tuple[Array, Cache | None]:
     """Runs checked inputs at bucketed lengths, and uses up the cache."""
-    follows_length = any(layer.rope and layer.rope.follows_length for layer in spec.layers)
     batch, length = mask.shape
+    if length > 1 and cache and cache.rope_lengths is None and spec.follows_length:
+        # Every chunk must see the length of the whole call, and may then cross longrope's boundary.
+        pinned = dataclasses.replace(cache, rope_lengths=cache.lengths + mask.sum(1, dtype=np.int32))
+        result, cache = _run_chunks(params, inputs, mask, pinned, spec, output)
+        return result, cache and dataclasses.replace(cache, rope_lengths=None)
     if inputs.ndim == 2 and length > 1:
         inputs = np.asarray(inputs)
     results: list[Array] = []
     for chunk in _chunks(batch, length) if cache else [slice(0, length)]:
         size = chunk.stop - chunk.start
         part, real = (inputs, mask) if size == length else (inputs[:, chunk], mask[:, chunk])
-        ahead = mask[:, chunk.stop :].sum(1, dtype=np.int32) if follows_length else None
         part_mask = None if size == 1 and real.all() else _padded(real)
-        result, cache = _step_in_place(params, _padded(part), part_mask, cache, ahead, spec=spec, output=output)
+        result, cache = _step_in_place(params, _padded(part), part_mask, cache, spec=spec, output=output)
         if output != "last":
             results.append(result if result.shape[1] == size else result[:, :size])
         else:
@@ -92,8 +95,8 @@ def _call(
         checks.check_cache(cache, params, spec, inputs.shape[0])
     if is_tracing():
         return _step(params, inputs, None if mask is None else mask != 0, cache, spec=spec, output=output)
-    if cache is not None and cache.lengths.is_deleted():
-        raise CombsError("this cache was given up with donate=True; go on from the cache that the call returned")
+    if cache is not None:
+        checks.check_alive(cache)
     mask = checks.host_mask(mask, inputs.shape[:2])
 
     def check_values() -> None:

@@ -123,3 +123,8 @@ def check_cache(cache: Cache, params: Params, spec: ArchSpec, batch: int) -> Non
         same_heads = (cache.spec.num_kv_heads, cache.spec.head_dim) == (spec.num_kv_heads, spec.head_dim)
         if not same_heads or (store.layout == "ring" and made_for.window != layer.window):
             raise CombsError("this cache was made for other heads or windows; use init_cache(..., spec=spec)")
+
+
+def check_alive(cache: Cache) -> None:
+    if any(isinstance(part, jax.Array) and part.is_deleted() for part in (cache.lengths, cache.layers[0].data)):
+        raise CombsError("this cache was given up with donate=True; go on from the cache that the call returned")

@@ -3,11 +3,13 @@
 import datetime
 import functools
 import json
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
 import jinja2.sandbox
+import numpy as np
 
 from combs_jax.errors import CombsError
 
@@ -40,9 +42,22 @@ def _compiled(template: str) -> jinja2.Template:
     return sandbox.from_string(template)
 
 
+def _plain(value: Any) -> Any:
+    """JSON's types alone: the sandbox cannot know which methods of an image or an array write files."""
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, np.generic):
+        return _plain(value.item())
+    if isinstance(value, str):
+        return str.__str__(value)
+    return value if value is None or isinstance(value, int | float) else f"<{type(value).__name__}>"
+
+
 def render(template: str, variables: dict[str, Any]) -> str:
     try:
-        return _compiled(template).render(variables)
+        return _compiled(template).render(_plain(variables))
     except CombsError:
         raise
     except Exception as error:  # a template is a program, and can fail in any way

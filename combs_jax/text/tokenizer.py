@@ -12,6 +12,12 @@ from combs_jax.errors import CombsError
 
 Message: TypeAlias = Mapping[str, Any]
 
+_END_MARK = "COMBS_JAX_END_OF_MESSAGE "  # its space shows whether the template trims messages
+
+
+def _is_list_of_dicts(value: Any) -> bool:
+    return isinstance(value, Sequence) and all(isinstance(item, Mapping) for item in value)
+
 
 def _check_text(text: Any) -> str:
     if not isinstance(text, str):
@@ -47,8 +53,15 @@ class Tokenizer:
         return self.backend.token_to_id(self.special_tokens[role]) if role in self.special_tokens else None
 
     @functools.cached_property
+    def _leading_id(self) -> int | None:
+        """The token that the pipeline puts before every text."""
+        added, plain = self.backend.encode("a").ids, self.backend.encode("a", add_special_tokens=False).ids
+        return None if added[:1] == plain[:1] else added[0]
+
+    @functools.cached_property
     def bos_id(self) -> int | None:
-        return self._special_id("bos_token")
+        named = self._special_id("bos_token")
+        return self._leading_id if named is None else named
 
     @functools.cached_property
     def eos_id(self) -> int | None:
@@ -57,10 +70,12 @@ class Tokenizer:
     @functools.cached_property
     def adds_bos(self) -> bool:
         """Whether the model expects its input to start with BOS."""
-        return self.backend.encode("").ids[:1] == [self.bos_id]
+        return self.bos_id is not None and self._leading_id == self.bos_id
 
     def encode_batch(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
         """`encode` for many texts, in parallel."""
+        if isinstance(texts, str):
+            raise CombsError("encode_batch takes a list of texts; use encode for one")
         encodings = self.backend.encode_batch_fast(
             [_check_text(text) for text in texts], add_special_tokens=add_special_tokens
         )
@@ -73,30 +88,61 @@ class Tokenizer:
         return self.encode_batch([text], add_special_tokens)[0]
 
     def decode(self, ids: Any, skip_special_tokens: bool = False) -> str:
-        array = np.asarray(ids)
-        if array.ndim > 1 or (array.size and (array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= 2**32)):
+        try:
+            array = np.asarray(ids)
+        except ValueError:  # ragged rows
+            array = None
+        if (
+            array is None
+            or array.ndim > 1
+            or (array.size and (array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= 2**32))
+        ):
             raise CombsError("decode takes one flat list of token ids, none of them negative")
         return self.backend.decode(array.ravel().tolist(), skip_special_tokens=skip_special_tokens)
 
-    def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any) -> str:
-        """The conversation as text. `variables`, such as `tools` or `enable_thinking`, go to the template."""
+    def render_chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        **variables: Any,
+    ) -> str:
+        """The conversation as text. `variables`, such as `tools` or `enable_thinking`, go to the template.
+
+        It ends by opening the assistant's turn, or, with `continue_final_message`, within the last message.
+        """
         from combs_jax.text.chat import render
 
-        template = (variables.get("tools") and self.chat_templates.get("tool_use")) or self.chat_template
+        tools = variables.get("tools")
+        template = (tools is not None and self.chat_templates.get("tool_use")) or self.chat_template
         if template is None:
             raise CombsError(
                 "this tokenizer has no chat template; pass plain text, or use the model's instruct version"
             )
-        listed = isinstance(messages, Sequence) and len(messages) > 0
-        if not listed or not all(isinstance(message, Mapping) and "role" in message for message in messages):
+        if not _is_list_of_dicts(messages) or not messages or not all("role" in message for message in messages):
             raise CombsError("messages must be a list such as [{'role': 'user', 'content': 'Hello'}]")
-        given = {"messages": messages, "add_generation_prompt": add_generation_prompt, "tools": None, "documents": None}
-        return render(template, self.special_tokens | given | variables)
+        if tools is not None and not _is_list_of_dicts(tools):
+            raise CombsError("tools must be a list of JSON schemas, each a dict")
+        # Templates test whether a key is there, and would print a None.
+        turns = [{key: value for key, value in message.items() if value is not None} for message in messages]
+        if continue_final_message:
+            if add_generation_prompt or not isinstance(turns[-1].get("content"), str):
+                raise CombsError("continue_final_message needs text in the last message, and no generation prompt")
+            turns[-1]["content"] += _END_MARK
+        opens = not continue_final_message if add_generation_prompt is None else add_generation_prompt
+        given = {"messages": turns, "add_generation_prompt": opens, "tools": None, "documents": None}
+        text = render(template, self.special_tokens | given | variables)
+        if not continue_final_message:
+            return text
+        if _END_MARK.strip() not in text:
+            raise CombsError("the chat template leaves out the last message, so it cannot be continued")
+        end = text.rindex(_END_MARK.strip())
+        return text[:end] if text.startswith(_END_MARK, end) else text[:end].rstrip()
 
-    def chat(self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any) -> list[int]:
-        """The conversation's token ids. The template alone decides on BOS, so there is never a second one."""
-        text = self.render_chat(messages, add_generation_prompt=add_generation_prompt, **variables)
-        return self.encode(text, add_special_tokens=False)
+    def chat(self, messages: Sequence[Message], **options: Any) -> list[int]:
+        """The ids of `render_chat`'s text. The template alone decides on BOS, so there is never a second one."""
+        return self.encode(self.render_chat(messages, **options), add_special_tokens=False)
 
     def __repr__(self) -> str:
         chat = "with" if self.chat_template else "without"
