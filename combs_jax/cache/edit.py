@@ -73,22 +73,16 @@ def _integers(values: Any, name: str) -> Any:
 
 def _refusals(cache: Cache, lengths: Any, peaks: Any, n: Any) -> dict[str, Any]:
     """The rows that cannot lose `n` tokens, by the reason."""
-    left = lengths - n
-    refusals = {"it holds {length}": (n < 0) | (left < 0)}
-    for size, window in {
-        (store.size, layer.window)
-        for store, layer in zip(cache.layers, cache.spec.layers, strict=True)
-        if store.layout == "ring"
-    }:
-        # The ring holds the slots from peak - size on, and the next token needs those from left + 1 - window on.
-        reason = (
-            f"a sliding layer's ring reaches back only {size + 1 - (window or 0)} tokens from the row's greatest length"
-        )
-        refusals[reason + ". Reset the row and prefill it again"] = (
-            (left > 0) & (peaks > size) & (peaks - size > left + 1 - window)
-        )
+    left, again = lengths - n, "Reset the row and prefill it again"
+    refusals = {"it holds {length}, and the number must be from 0 to that": (n < 0) | (left < 0)}
+    for store, layer in zip(cache.layers, cache.spec.layers, strict=True):
+        if store.layout == "ring" and layer.window is not None:
+            # The ring holds the slots from peak - size on, and the next token needs those from left + 1 - window on.
+            reach = store.size + 1 - layer.window
+            reason = f"a sliding layer's ring reaches back {reach} tokens from the row's greatest length. {again}"
+            refusals[reason] = (left > 0) & (peaks > store.size) & (peaks - left > reach)
     if (boundary := cache.spec.longrope_boundary) is not None and cache.rope_lengths is None:
-        reason = f"its keys are rotated for more than {boundary} tokens (longrope). Reset the row and prefill it again"
+        reason = f"its keys are rotated for more than {boundary} tokens (longrope). {again}"
         refusals[reason] = (lengths > boundary) & (left > 0) & (left <= boundary)
     return refusals
 
@@ -134,18 +128,18 @@ def _row_numbers(cache: Cache, rows: Any) -> Any:
 
 
 @jax.jit
-def _emptied(cache: Cache, rows: Array) -> tuple[Cache, Array]:
+def _emptied(cache: Cache, rows: Array) -> Cache:
     chosen = jnp.zeros_like(cache.failed).at[rows].set(True, mode="drop")
     lengths, peaks = jnp.where(chosen, 0, cache.lengths), jnp.where(chosen, 0, cache.peaks)
     table = None if cache.table is None else jnp.where(chosen[:, None], -1, cache.table)
-    return dataclasses.replace(cache, lengths=lengths, peaks=peaks, failed=cache.failed & ~chosen, table=table), chosen
+    return dataclasses.replace(cache, lengths=lengths, peaks=peaks, failed=cache.failed & ~chosen, table=table)
 
 
 def reset(cache: Cache, rows: ArrayLike | list[int] | None = None) -> Cache:
     """The cache with these rows, or all, empty and no longer marked as failed."""
     check_usable(cache)
     numbers = np.arange(cache.batch, dtype=np.int32) if rows is None else _row_numbers(cache, rows)
-    return dataclasses.replace(_emptied(dataclasses.replace(cache, layers=()), numbers)[0], layers=cache.layers)
+    return dataclasses.replace(_emptied(dataclasses.replace(cache, layers=()), numbers), layers=cache.layers)
 
 
 @functools.partial(jax.jit, static_argnames="pool")
@@ -166,13 +160,13 @@ def _selected(cache: Cache, rows: Array, pool: int) -> tuple[Cache, Array]:
 def select_rows(cache: Cache, rows: ArrayLike | list[int]) -> Cache:
     """A cache of these rows, in this order. A row may come several times; in a paged cache, its copies share pages.
 
-    A pool that has room for full rows, as by default, grows to keep that room. A smaller pool keeps its size.
+    A pool that was sized with `pages=` keeps its size. Any other grows to keep room for full rows.
     """
     check_usable(cache)
     if not len(numbers := _row_numbers(cache, rows)):
         raise CombsError("a cache has at least one row; select one or more")
-    row_pages = pages_for(cache.max_len)
-    pool = max(cache.pool, len(numbers) * row_pages) if cache.pool >= cache.batch * row_pages else cache.pool
+    grows = cache.pool and not cache.pool_is_fixed
+    pool = max(cache.pool, len(numbers) * pages_for(cache.max_len)) if grows else cache.pool
     return _finished(*_selected(cache, numbers, pool))
 
 

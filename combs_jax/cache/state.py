@@ -44,6 +44,7 @@ class Cache:
     spec: ArchSpec = struct.field(pytree_node=False)
     max_len: int = struct.field(pytree_node=False)
     pool: int = struct.field(pytree_node=False)  # pages in all; 0 when contiguous
+    pool_is_fixed: bool = struct.field(pytree_node=False, default=False)  # else it grows with the number of rows
 
     @property
     def batch(self) -> int:
@@ -125,6 +126,7 @@ def init_cache(
         raise CombsError("pages= sizes the pool of a paged cache; pass kind='paged' with it")
     pool = whole_number("pages", batch * pages_for(max_len) if pages is None else pages, 1) if kind == "paged" else 0
     cache = empty_cache(params.final_norm, spec or params.spec, batch, max_len, pool, cache_dtype(params, dtype))
+    cache = dataclasses.replace(cache, pool_is_fixed=pages is not None)
     if rope_length is None:
         return cache
     pinned = jnp.asarray(rope_length)

@@ -82,7 +82,7 @@ def _run(job: Job, requests: list[Request], options: dict[str, Any]) -> Iterator
     batch_size = batch_size if batch_size is None else whole_number("batch_size", batch_size, 1)
     if prompt_cache is not None and (not isinstance(prompt_cache, PromptCache) or requests[1:] or kind == "paged"):
         raise CombsError("prompt_cache takes a PromptCache(), which keeps the contiguous cache of a single sequence")
-    work = running_order([one for one in requests if one.end > one.prompt_length], job.models[0].spec)
+    work = running_order([one for one in requests if one.end > one.prompt_length])
     settings = job.pace, batch_size, kind, job.dtype, job.guesses, prompt_cache is not None
     plan = planning.make_plan(job.models, work, *settings) if work else None
 

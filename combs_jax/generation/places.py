@@ -8,7 +8,6 @@ from combs_jax.cache.pages import pages_for
 from combs_jax.cache.store import PAGE
 from combs_jax.generation.plan import Plan
 from combs_jax.generation.requests import Request, reusable
-from combs_jax.spec import ArchSpec
 
 
 @dataclasses.dataclass(eq=False)
@@ -29,8 +28,8 @@ class Place:
 class Places:
     """Requests come in sorted order, so the longest prefix that one can share is that of the one before it."""
 
-    def __init__(self, plan: Plan, spec: ArchSpec) -> None:
-        self.plan, self.spec = plan, spec
+    def __init__(self, plan: Plan, boundary: int | None) -> None:
+        self.plan, self.boundary = plan, boundary  # longrope's
         self._rows, self._free = list(range(plan.rows))[::-1], list(range(plan.pool))[::-1]
         self._holders = [0] * plan.pool
         self._last: tuple[Request, list[int]] | None = None  # holds its context's pages, even when it is finished
@@ -50,7 +49,7 @@ class Places:
         """Room for the request, or None until others have finished."""
         if not self._rows:
             return None
-        filled = reusable(self._last[0], request, self.spec) if self._last else 0
+        filled = reusable(self._last[0], request) if self._last else 0
         earlier = self._last[1] if self._last else []
         pages, copy_of = earlier[: filled // PAGE], earlier[filled // PAGE] if filled % PAGE else None
         wanted = request.pages - len(pages) if self.plan.pool else 0
@@ -60,13 +59,19 @@ class Places:
             self._remember(None)  # nothing else is in the way
             return self.take(request)
         pages += [self._free.pop() for _ in range(wanted)]
-        self._hold(pages, 1)
+        self._hold(pages if copy_of is None else [*pages, copy_of], 1)
         if self.plan.shares and copy_of is None:
             self._remember((request, pages[: pages_for(len(request.context))]))
-        boundary = self.spec.longrope_boundary
-        crosses = boundary is not None and len(request.ids) <= boundary
-        limit = min(request.end, boundary + 1) if boundary and crosses else request.end
+        limit = request.end
+        if self.boundary is not None and len(request.ids) <= self.boundary:
+            limit = min(limit, self.boundary + 1)
         return Place(request, self._rows.pop(), pages, filled, limit, copy_of)
+
+    def take_copy(self, place: Place) -> tuple[int, int]:
+        """The source and target of the place's page copy, which the caller makes before anything else is written."""
+        assert place.copy_of is not None
+        self._hold([place.copy_of], -1)
+        return place.copy_of, place.pages[place.filled // PAGE]
 
     def give_back(self, place: Place) -> None:
         place.closed = True

@@ -101,10 +101,15 @@ class _Memory:
         return rows * self.row + slots * self.slot
 
 
-def _fitted(memory: _Memory, pages: np.ndarray, own: np.ndarray, lanes: int, paged: bool) -> tuple[int, int, int]:
-    """The lanes, rows and pool that fit, up to `lanes`. No lanes: not even the longest sequence does."""
+def _fitted(
+    memory: _Memory, pages: np.ndarray, own: np.ndarray, lanes: int, ahead: int, paged: bool
+) -> tuple[int, int, int]:
+    """The lanes, rows and pool that fit, up to `lanes`. No lanes: not even the longest sequence does.
+
+    Each sequence has `pages`, of which `own` are not shared. A full prefill pass holds about `ahead` sequences.
+    """
     while lanes:
-        spare = 0 if len(pages) <= lanes else lanes if paged and not memory.rings else lanes // 4
+        spare = 0 if len(pages) <= lanes else min(ahead, lanes) if paged and not memory.rings else lanes // 4
         rows = lanes + spare
         if not paged and memory.of(rows, rows * memory.max_len) <= memory.free:
             return lanes, rows, 0
@@ -133,7 +138,7 @@ def make_plan(
     spec, longest = models[0].spec, max(requests, key=lambda request: request.end)
     paged = kind == "paged" or (kind is None and len(requests) > 1)
     contexts, pages = np.array([(len(request.context), request.pages) for request in requests]).T
-    reused = np.array([0, *(reusable(a, b, spec) if paged else 0 for a, b in itertools.pairwise(requests))])
+    reused = np.array([0, *(reusable(a, b) if paged else 0 for a, b in itertools.pairwise(requests))])
     max_len = max(_doubled(longest.end), SHORTEST_CACHE)
     lanes = min(_doubled(len(requests)), batch_size or max(pace.lanes // _doubled(guesses + 1), 1))
 
@@ -144,13 +149,15 @@ def make_plan(
     lanes = min(lanes, max(_doubled(free // 4 // (per_lane * (guesses + 1)) + 1) // 2, 1))
     free -= max(min(most, contexts.sum()) * per_token, lanes * (guesses + 1) * per_lane)
 
+    ahead = _doubled(most // max((contexts - reused).mean(), 1) + 1)
+
     # Without rings, prefixes can be shared and passes packed. So a paged cache has them only for a larger batch.
     choices = [False] if keep else [False, True] if paged else [True]
     for size in (max_len, round_up(longest.end)):
         fits = []
         for memory in (_Memory(models, dtype, free, size, rings) for rings in choices):
             own = pages if memory.rings else pages - reused // PAGE
-            fits.append((_fitted(memory, pages, own, lanes, paged), memory.rings))
+            fits.append((_fitted(memory, pages, own, lanes, ahead, paged), memory.rings))
         (fitting, rows, pool), rings = max(fits, key=lambda fit: fit[0][0])
         if fitting:
             shape = _pass_shape(contexts if rings else contexts - reused, fitting, rings, most)

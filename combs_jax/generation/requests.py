@@ -14,7 +14,7 @@ from combs_jax.cache.store import PAGE
 from combs_jax.errors import CombsError, whole_number
 from combs_jax.model.inputs import check_ids, token_array
 from combs_jax.params import Params
-from combs_jax.spec import ArchSpec
+from combs_jax.spec import Rope
 from combs_jax.text import Tokenizer
 
 MAX_SEQUENCES = 2**24
@@ -30,6 +30,7 @@ class Request:
     prompt_length: int
     end: int  # the greatest length, prompt included
     stream: np.ndarray  # of random numbers: two words
+    ropes: frozenset[Rope]  # those of the model that follow a row's length
 
     @property
     def context(self) -> np.ndarray:
@@ -40,10 +41,10 @@ class Request:
     def pages(self) -> int:
         return pages_for(self.end - 1)
 
-    def frequencies(self, spec: ArchSpec) -> int:
+    @property
+    def frequencies(self) -> int:
         """A number that two requests have in common if their contexts are rotated alike."""
-        ropes = {layer.rope for layer in spec.layers if layer.rope and layer.rope.follows_length}
-        stretched = [rope for rope in ropes if len(self.ids) > rope.original_length]
+        stretched = [rope for rope in self.ropes if len(self.ids) > rope.original_length]
         return len(self.ids) if any(rope.kind == "dynamic" for rope in stretched) else -len(stretched)
 
 
@@ -53,10 +54,10 @@ def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
     return int(differing[0]) if len(differing) else size
 
 
-def reusable(earlier: Request, request: Request, spec: ArchSpec) -> int:
+def reusable(earlier: Request, request: Request) -> int:
     """The tokens of `request` that need no prefill after `earlier`: whole pages, or all of an equal context."""
     common = common_prefix(earlier.context, request.context)
-    if common and earlier.frequencies(spec) != request.frequencies(spec):
+    if common and earlier.frequencies != request.frequencies:
         return 0
     return common if common == len(request.context) == len(earlier.context) else common - common % PAGE
 
@@ -103,13 +104,17 @@ def encode_prompts(params: Params, prompts: Any, tokenizer: Tokenizer | None) ->
 
 def make_requests(params: Params, rows: list[np.ndarray], max_new_tokens: Any, n: int, seed: Any) -> list[Request]:
     """`n` requests a prompt. A random stream follows from the seed, the prompt, and how often that came before."""
-    budgets = list(max_new_tokens) if np.ndim(max_new_tokens) else [max_new_tokens] * len(rows)
+    if isinstance(max_new_tokens, Iterable) and getattr(max_new_tokens, "ndim", 1):
+        budgets = list(max_new_tokens)
+    else:
+        budgets = [whole_number("max_new_tokens", max_new_tokens, 0)] * len(rows)
     if len(budgets) != len(rows):
         raise CombsError(f"max_new_tokens must be one number, or one for each of the {len(rows)} prompts")
     if len(rows) * (n := whole_number("n", n, 1)) > MAX_SEQUENCES:
         raise CombsError(f"one call generates at most {MAX_SEQUENCES:,} sequences, not {len(rows) * n:,}; split it")
     seed = secrets.randbits(64) if seed is None else whole_number("seed", seed, 0, 2**64 - 1)
     requests, context = [], params.info.context_length
+    ropes = frozenset(layer.rope for layer in params.spec.layers if layer.rope and layer.rope.follows_length)
     repeats: Counter[bytes] = Counter()
     for index, (ids, budget) in enumerate(zip(rows, budgets, strict=True)):
         end = len(ids) + whole_number("max_new_tokens", budget, 0)
@@ -122,17 +127,17 @@ def make_requests(params: Params, rows: list[np.ndarray], max_new_tokens: Any, n
         digest = hashlib.sha256(ids.astype("<i4").tobytes()).digest()
         for sample in range(n):
             words = np.frombuffer(hashlib.sha256(digest + f"{seed} {repeats[digest]}".encode()).digest(), "<u4", 2)
-            requests.append(Request(index, sample, ids, len(ids), end, words))
+            requests.append(Request(index, sample, ids, len(ids), end, words, ropes))
             repeats[digest] += 1
     return requests
 
 
-def running_order(requests: list[Request], spec: ArchSpec) -> list[Request]:
+def running_order(requests: list[Request]) -> list[Request]:
     """Prompts that start alike become neighbours. Long answers go first, so that the batch stays full to the end."""
     groups: dict[bytes, list[Request]] = {}
     for request in requests:
         groups.setdefault(request.context[:PAGE].tobytes(), []).append(request)
     ordered = []
     for group in sorted(groups.values(), key=lambda group: min(one.prompt_length - one.end for one in group)):
-        ordered += sorted(group, key=lambda one: (one.frequencies(spec), one.context.tobytes())) if group[1:] else group
+        ordered += sorted(group, key=lambda one: (one.frequencies, one.context.tobytes())) if group[1:] else group
     return ordered

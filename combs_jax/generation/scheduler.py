@@ -10,7 +10,7 @@ import numpy as np
 
 from combs_jax.cache.edit import copy_pages
 from combs_jax.cache.state import empty_cache
-from combs_jax.cache.store import PAGE, Span, round_up
+from combs_jax.cache.store import Span, round_up
 from combs_jax.errors import CombsError
 from combs_jax.generation import programs
 from combs_jax.generation.places import Place, Places
@@ -57,7 +57,7 @@ class Scheduler:
     """Moves requests from waiting to filling, ready and running, and reads what the device has generated."""
 
     def __init__(self, job: Job, plan: Plan, requests: list[Request], prompt_cache: PromptCache | None) -> None:
-        self.job, self.prompt_cache, self.spec = job, prompt_cache, job.models[0].spec
+        self.job, self.prompt_cache = job, prompt_cache
         self.waiting = deque(requests)
         self.filling: deque[Place] = deque()
         self.ready: deque[Place] = deque()
@@ -66,13 +66,17 @@ class Scheduler:
         self.transcripts: dict[tuple[int, int], Transcript] = {}
         self.stores: tuple[Stores, ...] = ()
         self.plan, self.held = self._resume(plan, requests[0]) if prompt_cache else (plan, 0)
-        self.places = Places(self.plan, self.spec)
+        self.places = Places(self.plan, job.models[0].spec.longrope_boundary)
         self.stores = self.stores or tuple(
             empty_cache(one.final_norm, one.spec, plan.rows, plan.max_len, plan.pool, job.dtype, plan.rings).layers
             for one in job.models
         )
         self.lanes = self._beside_params(self._no_lanes(plan.lanes))
-        self.small_passes = len(requests) > plan.lanes
+        # A job that refills its lanes has a second, smaller shape of each program for its odds and ends. It uses
+        # both from the start, so that what it compiles does not depend on how it happens to end.
+        self.refills = len(requests) > plan.lanes
+        self.small_pass = max(self.plan.pieces // 4, 1) if self.refills else self.plan.pieces
+        self.next_pass = self.small_pass
         stop_ids, pace = sorted(job.reading.stop_ids), job.pace
         self.stop_ids = np.array(stop_ids + [BROKEN] * (round_up(len(stop_ids) + 1, 16) - len(stop_ids)), np.int32)
         is_argmax = None if pace.branches else bool(job.rules.is_argmax)
@@ -84,7 +88,7 @@ class Scheduler:
         kept, self.prompt_cache.kept = self.prompt_cache.kept, None
         if kept is None or not kept.suits(self.job, plan):
             return plan, 0
-        alike = kept.request.frequencies(self.spec) == request.frequencies(self.spec) <= 0
+        alike = kept.request.frequencies == request.frequencies <= 0
         self.stores, held = kept.stores, common_prefix(kept.request.context, request.context) if alike else 0
         plan = dataclasses.replace(plan, max_len=kept.plan.max_len)
         return pass_for_one(plan, len(request.context) - held, self.job.pace), held
@@ -115,10 +119,10 @@ class Scheduler:
     def _prefill(self) -> None:
         """One pass over the next pieces. A layer writes before it attends, so a piece sees those before it."""
         plan = self.plan
-        pieces = [(place, start) for place in self.filling for start in self._pieces(place)][: plan.pieces]
+        pieces = [(place, start) for place in self.filling for start in self._pieces(place)][: self.next_pass]
         if not pieces:
             return
-        width = plan.pieces // 4 if self.small_passes and len(pieces) <= plan.pieces // 4 else plan.pieces
+        width, self.next_pass = self.small_pass if len(pieces) <= self.small_pass else plan.pieces, plan.pieces
         tokens = np.zeros((width, plan.piece), np.int32)
         starts, counts, rope_lengths = np.zeros((3, width), np.int32)
         for index, (place, start) in enumerate(pieces):
@@ -137,7 +141,7 @@ class Scheduler:
         while self.filling and self.filling[0].filled == len(self.filling[0].request.context):
             self.ready.append(place := self.filling.popleft())
             if place.copy_of is not None:
-                copies.append((place.copy_of, place.pages[place.filled // PAGE]))
+                copies.append(self.places.take_copy(place))
         for first in range(0, len(copies), size := min(self.plan.lanes, 16)):
             pairs = np.array((copies[first : first + size] + [(0, -1)] * size)[:size], np.int32)
             self.stores = copy_pages(self.stores, pairs[:, 0], pairs[:, 1])
@@ -211,9 +215,11 @@ class Scheduler:
 
     def run(self) -> Iterator[int | Generation]:
         """Pieces of results, and between them the numbers of tokens generated."""
+        if self.refills and self.plan.lanes > self.job.pace.cheap_lanes:
+            self._decode()  # of no sequence
         while self.waiting or self.transcripts:
             self._refill()
             if self.running:
                 self._decode()
-            if len(self.unread) > self.job.pace.queued or not self.running:
+            while len(self.unread) > (self.job.pace.queued if self.running else 0):
                 yield from self._read()
