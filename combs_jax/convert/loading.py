@@ -1,7 +1,6 @@
 """`load` and its siblings: from a source of any format to params, a spec or a tokenizer."""
 
 import os
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from jax.typing import DTypeLike
@@ -9,7 +8,7 @@ from jax.typing import DTypeLike
 from combs_jax.convert import hf
 from combs_jax.convert.builder import Plan, plan
 from combs_jax.convert.config import resolve_config
-from combs_jax.convert.gguf.files import GgufSource, is_gguf, open_source
+from combs_jax.convert.gguf.files import GgufSource, is_gguf, local_file, open_source
 from combs_jax.convert.hf_tokenizer import read_tokenizer
 from combs_jax.convert.placement import place
 from combs_jax.convert.sources import read_json
@@ -56,7 +55,7 @@ def load(
 
 def describe(source: Source, revision: str | None = None) -> tuple[ArchSpec, ModelInfo]:
     """A source's spec and info, without reading its weights."""
-    if (path := Path(source).expanduser()).is_file() and not is_gguf(path):
+    if (path := local_file(source)) and not is_gguf(path):
         return resolve_config(read_json(path))
     found = open_source(source, revision)
     return _gguf_plan(found)[:2] if isinstance(found, GgufSource) else hf.read_config(found)

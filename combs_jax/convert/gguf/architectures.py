@@ -75,7 +75,7 @@ def layout(spec: ArchSpec, architecture: Architecture, stored: Collection[str] =
 def reorder_rows(
     rows: np.ndarray, path: str, spec: ArchSpec, architecture: Architecture, *, to_file: bool
 ) -> np.ndarray:
-    """Moves each head's Q or K rows between two halves, as we rotate them, and neighbouring pairs, as llama.cpp does."""
+    """Moves each head's Q or K rows between our two rotated halves and llama.cpp's neighbouring pairs."""
     if not architecture.interleaved or path.rpartition(".")[2] not in ("q", "k", "q_bias", "k_bias"):
         return rows
     split = (2, spec.head_dim // 2) if to_file else (spec.head_dim // 2, 2)

@@ -28,6 +28,11 @@ def _part_name(name: str, index: int) -> str:
     return PART.sub(rf"-{index + 1:05}-of-\2", name)
 
 
+def local_file(source: str | os.PathLike[str]) -> Path | None:
+    named = isinstance(source, str | os.PathLike) and os.path.expanduser(source)
+    return Path(named) if named and os.path.isfile(named) else None
+
+
 def is_gguf(path: Path) -> bool:
     if path.suffix.lower() == ".gguf":
         return True
@@ -55,20 +60,19 @@ def _choose(folder: Folder, matches: list[str], wanted: str) -> GgufSource:
 
 def open_source(source: str | os.PathLike[str], revision: str | None = None) -> GgufSource | Folder:
     """The GGUF file that `source` names, or else its folder."""
-    path, text = Path(source).expanduser(), source if isinstance(source, str) else ""
-    if path.is_file() and is_gguf(path):
+    if (path := local_file(source)) and is_gguf(path):
         return GgufSource(Folder(str(path.parent), path.parent), path.name)
-    if not path.exists():
-        if named := _HUB_FILE.fullmatch(text):
-            if Path(named[1]).is_dir():
+    if isinstance(source, str) and not os.path.exists(os.path.expanduser(source)):
+        if named := _HUB_FILE.fullmatch(source):
+            if os.path.isdir(named[1]):
                 raise CombsError(f"{source} does not exist")
             folder = open_folder(named[1], revision)
             return _choose(folder, [name for name in folder.files() if name == named[2]], f" named {named[2]}")
-        if tagged := _TAGGED.fullmatch(text):
+        if tagged := _TAGGED.fullmatch(source):
             folder = open_folder(tagged[1], revision)
             tag = re.compile(rf"(^|[-_./]){re.escape(tagged[2])}($|[-./])", re.IGNORECASE)
             return _choose(folder, list(filter(tag.search, _models(folder))), f" for {tagged[2]}")
-        if path.suffix.lower() == ".gguf" and path.parent.is_dir():
+        if source.lower().endswith(".gguf") and os.path.isdir(os.path.dirname(source)):
             raise CombsError(f"{source} does not exist")
     folder = open_folder(source, revision)
     if (models := _models(folder)) and not any(name.endswith(".safetensors") for name in folder.files()):

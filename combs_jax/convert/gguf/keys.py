@@ -159,7 +159,8 @@ def _layers(model: _Model, rope: Rope, count: int) -> tuple[LayerSpec, ...]:
                 raise CombsError(f"its sliding_window_pattern has {len(slides)} entries for {count} layers")
         else:
             slides = sliding_layers(model.get("attention.sliding_window_pattern", int, period), count)
-        local = rope if model.name == "gemma2" else Rope(1e4, rope.dims)
+        unscaled = Rope(1e4, rope.dims, attention_factor=model.get("rope.scaling.attn_factor", float, 1.0))
+        local = rope if model.name == "gemma2" else unscaled
         local = dataclasses.replace(local, theta=model.get("rope.freq_base_swa", float, local.theta))
         return tuple(LayerSpec(local, window) if sliding else LayerSpec(rope) for sliding in slides)
     if model.name == "olmo2" and window:
@@ -172,18 +173,24 @@ def _layers(model: _Model, rope: Rope, count: int) -> tuple[LayerSpec, ...]:
     return (LayerSpec(rope, window if model.name == "phi3" else None),) * count
 
 
-def interpret(metadata: Metadata, tensors: Mapping[str, StoredTensor]) -> tuple[ArchSpec, ModelInfo]:
-    """What llama.cpp's own keys say."""
-    model = _Model(metadata.value("general.architecture", str), metadata, tensors)
+def architecture_name(metadata: Metadata) -> str:
+    """Refuses what the keys alone show not to be implemented."""
+    name = metadata.value("general.architecture", str)
     if (kind := metadata.value("general.type", str, "model")) != "model":
         raise CombsError(f"it is of the type {kind[:80]!r}, not a language model")
     for key, meaning in _REFUSED.items():
-        if metadata.get(f"{model.name}.{key}"):
-            raise CombsError(f"it sets {model.name}.{key}, and {meaning} is not implemented yet")
-    if model.name not in ARCHITECTURES:
-        raise CombsError(f"its architecture {model.name[:80]!r} is unknown. Known are {', '.join(ARCHITECTURES)}")
-    if not model.get("attention.causal", bool, True):
+        if metadata.get(f"{name}.{key}"):
+            raise CombsError(f"it sets {name}.{key}, and {meaning} is not implemented yet")
+    if name not in ARCHITECTURES:
+        raise CombsError(f"its architecture {name[:80]!r} is unknown. The known ones are {', '.join(ARCHITECTURES)}")
+    if not metadata.value(f"{name}.attention.causal", bool, True):
         raise CombsError("only causal attention is implemented")
+    return name
+
+
+def interpret(metadata: Metadata, tensors: Mapping[str, StoredTensor]) -> tuple[ArchSpec, ModelInfo]:
+    """What llama.cpp's own keys say."""
+    model = _Model(architecture_name(metadata), metadata, tensors)
     sizes = _sizes(model)
     spec, info = resolve_config({"model_type": ARCHITECTURES[model.name].families[0], **sizes})
     context = model.size("context_length", info.context_length)

@@ -164,13 +164,13 @@ def describe(spec: ArchSpec, info: ModelInfo, tokenizer_keys: dict[str, Any]) ->
         warnings.warn(
             f"llama.cpp lacks this model's sliding window or dynamic RoPE, so the file gives it a context of "
             f"{reach:,} tokens, within which it is exact. combs_jax loads the file with all {info.context_length:,}",
-            stacklevel=4,
+            stacklevel=5,
         )
     if boundary := spec.longrope_boundary:
         warnings.warn(
             f"llama.cpp picks this model's RoPE factors by the size of its context, not of the text: give it "
             f"-c {boundary} for texts up to that length. combs_jax is not affected",
-            stacklevel=4,
+            stacklevel=5,
         )
     description.keys.update(_token_keys(info, tokenizer_keys))
     description.keys[CORRECTIONS] = corrections(_read_back(description, spec), (spec, info))

@@ -22,7 +22,7 @@ from combs_jax.convert.gguf.architectures import (
 )
 from combs_jax.convert.gguf.files import PART, GgufSource
 from combs_jax.convert.gguf.header import Entry, Metadata, about, read_header
-from combs_jax.convert.gguf.keys import describe
+from combs_jax.convert.gguf.keys import architecture_name, describe
 from combs_jax.errors import CombsError
 from combs_jax.params import weight_table
 from combs_jax.quant import FORMATS
@@ -56,6 +56,7 @@ def _read_parts(source: GgufSource) -> tuple[Path, Metadata, dict[str, Entry]]:
             raise CombsError(
                 f"it is one of {count} parts, which must keep their own names, from NAME-00001-of-{count:05}.gguf on"
             )
+        architecture_name(metadata)  # so that an unknown one costs no further download
     for index in range(1, count):
         keys, more = read_header(path := source.part(index))
         with about(path):

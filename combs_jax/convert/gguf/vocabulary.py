@@ -18,9 +18,10 @@ MAX_PIECE = 1024  # characters of a SentencePiece token
 ROLES = {"bos_token": KEYS.BOS_ID, "eos_token": KEYS.EOS_ID, "unk_token": KEYS.UNK_ID, "pad_token": KEYS.PAD_ID}
 _SENTENCEPIECE_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}
 # Chat models end a turn with one of these, which files often do not declare.
-_STOPS = frozenset(
-    ["<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>", "<end_of_utterance>", "<eos>", "<EOT>"]
-)
+_STOPS = {
+    *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"),
+    *("<end_of_turn>", "<end_of_utterance>", "<eos>", "<EOT>"),
+}
 PHI_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")  # after its other special tokens, Phi-3 drops whitespace
 
 

@@ -53,7 +53,9 @@ def _token_list(stored: dict[str, Any], size: int) -> tuple[list[str], list[int]
         elif index not in added:
             raise CombsError(f"the tokenizer has the id {index:,}, but the model has only {size:,}; they do not fit")
     for index, token in added.items():
-        if index < size:  # multimodal tokenizers add ids that their text model lacks
+        # Multimodal tokenizers add ids that their text model lacks. Gemma's runs of spaces are reached by merges,
+        # and llama.cpp would print them unescaped if they were added tokens.
+        if index < size and not (model["byte_fallback"] and set(token["content"]) == {SPACE} == set(tokens[index])):
             kind = TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
             tokens[index] = token["content"]
             types[index] = int(TokenType.UNKNOWN if token["content"] == model["unk_token"] else kind)

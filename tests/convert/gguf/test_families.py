@@ -62,6 +62,13 @@ VARIANTS = {
     "gemma2 2B": ("gemma2", LARGE_GEMMA | {"num_hidden_layers": 26, "query_pre_attn_scalar": 16}),
     "short longrope": ("phi3", longrope(256)),
     "yarn with its own gain": ("llama", rope("yarn", factor=32.0, attention_factor=1.1, **ORIGINAL)),
+    "gemma3 with yarn": (
+        "gemma3_text",
+        FAMILIES["gemma3_text"]
+        | {"rope_parameters": None, "rope_scaling": {"rope_type": "yarn", "factor": 32.0, **ORIGINAL}},
+    ),
+    "gemma2 with linear scaling": ("gemma2", GEMMA | rope("linear", factor=4.0)),
+    "granite with llama3 scaling": ("granite", FAMILIES["llama"]),
     "qwen2 with wide heads, as llama": ("qwen2", {"head_dim": 64}),
 }
 
@@ -112,10 +119,9 @@ def test_llama_cpp_runs_variants(variant, tmp_path):
     written(tiny_hf(family, **SIZES | config), tmp_path / "f32.gguf")
 
 
-@pytest.mark.parametrize("width", [256, 96])
-def test_our_mixes_are_those_of_llama_quantize(width, tmp_path):
-    sizes = {"vocab_size": 8, "hidden_size": width, "intermediate_size": 32, "num_heads": 2, "head_dim": 16}
-    sizes |= {"intermediate_size": 256, "hidden_size": 32} if width == 256 else {}
+@pytest.mark.parametrize(("hidden", "mlp"), [(256, 32), (32, 256)])
+def test_our_mixes_are_those_of_llama_quantize(hidden, mlp, tmp_path):
+    sizes = {"vocab_size": 8, "hidden_size": hidden, "intermediate_size": mlp, "num_heads": 2, "head_dim": 16}
     params = tiny_params((None,) * 16, **sizes)
     cj.save(params, tmp_path / "f32.gguf", format="gguf")
     for mix in MIXES:
@@ -125,11 +131,10 @@ def test_our_mixes_are_those_of_llama_quantize(width, tmp_path):
 
 
 def test_smollm2_chats_and_has_llama_cpps_perplexity(smollm2, shared, tmp_path):
-    from combs_jax.cli.main import main
-
-    assert main(["convert", smollm2, str(tmp_path / "bf16.gguf")]) == 0
+    original = cj.load_tokenizer(smollm2)
+    cj.save(cj.load(smollm2), tmp_path / "bf16.gguf", format="gguf", tokenizer=original)
     llama("quantize", tmp_path / "bf16.gguf", path := tmp_path / "q4.gguf", "Q4_0", 1)
-    params, tokenizer, original = cj.load(path, dtype="float32"), cj.load_tokenizer(path), cj.load_tokenizer(smollm2)
+    params, tokenizer = cj.load(path, dtype="float32"), cj.load_tokenizer(path)
     text, width = (shared / "data/eval/wikitext2-test.txt").read_text("utf-8")[:2000], 128
     (tmp_path / "text").write_text(text, "utf-8")
     report = llama("perplexity", "-m", path, "-f", tmp_path / "text", "-c", width, "-b", width, "--chunks", 1, "-t", 1)
