@@ -23,7 +23,8 @@ def test_smollm2(checkpoint):
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     params, prompt = cj.load(checkpoint, dtype="float32"), cj.load_tokenizer(checkpoint).chat(QUESTION)
     model.generation_config.eos_token_id = None
-    tokens = model.generate(torch.tensor([prompt]), max_new_tokens=64, do_sample=False).numpy()
+    ids = torch.tensor([prompt])
+    tokens = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=64, do_sample=False).numpy()
     want = hf_logits(model, tokens)
 
     logits, cache = cj.forward(params, [prompt], cj.init_cache(params, 1, len(prompt) + 64))
@@ -52,10 +53,12 @@ def test_smolvlms_text_stack_from_tokens_and_from_image_features():
     from_tokens = relative_error(cj.forward(params, tokens)[0], hf_logits(model, tokens))
 
     pixels = torch.rand((1, 1, 3, 256, 256), generator=torch.Generator().manual_seed(0)) * 2 - 1
+    features = []
+    model.model.connector.register_forward_hook(lambda module, inputs, output: features.append(output[0].numpy()))
     with torch.no_grad():
         want = model(torch.tensor(tokens), pixel_values=pixels)
     embeds = np.array(cj.embed(params, tokens))
-    embeds[tokens == model.config.image_token_id] = want.image_hidden_states[0].numpy()
+    embeds[tokens == model.config.image_token_id] = features[0]
     from_embeds = relative_error(cj.forward(params, None, embeds=embeds)[0], want.logits.numpy())
     print(f"\n{tokens.size} tokens: float32 error {from_tokens:.1e} from tokens, {from_embeds:.1e} from embeds")
     assert max(from_tokens, from_embeds) < 1e-4
