@@ -28,7 +28,22 @@ _MODULES = {
     "text": ["Tokenizer"],
     "generation": ["Generation", "generate", "stream"],
     "evaluation": ["Score", "compare", "perplexity", "score", "sentence_embeddings"],
-    "research": ["add_lora", "capture", "load_lora", "loss", "merge_lora", "patch", "save_lora"],
+    "research": [
+        "Capture",
+        "add_lora",
+        "capture",
+        "final_norm",
+        "load_lora",
+        "lora_factors",
+        "loss",
+        "merge_lora",
+        "patch",
+        "remat",
+        "save_lora",
+        "steer",
+        "unpatch",
+        "with_factors",
+    ],
 }
 _HOME = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOME)

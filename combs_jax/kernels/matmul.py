@@ -34,10 +34,17 @@ def fused_products(
 ) -> list[Array]:
     """What `twin` computes, through the kernel where that applies."""
     if has_kernels() and dtype == jnp.bfloat16:
-        from combs_jax.kernels.hopper.products import applies, products
+        from combs_jax.kernels.hopper import gated_matmul, products
 
-        if applies(operands, fused):
-            return with_twin(lambda operands: products(operands, fused), twin)(operands)
+        def gated(operands: Operands) -> list[Array]:
+            x, weights = lax.optimization_barrier((operands.x, operands.weights))
+            dense = (w.unpack(x.dtype) if isinstance(w, Packed) else w for w in weights)
+            return [gated_matmul.gated_matmul(x, *dense, gate=fused.gate)]
+
+        if products.applies(operands, fused):
+            return with_twin(lambda operands: products.products(operands, fused), twin)(operands)
+        if gated_matmul.applies(operands, fused):
+            return with_twin(gated, twin)(operands)
     return twin(operands)
 
 
@@ -63,7 +70,7 @@ def matmul(
 def _packed_matmul(x: Array, w: Packed, dtype: DTypeLike) -> Array:
     out, width = w.shape
     if x.shape[0] == 1 and not on_cpu():  # XLA fuses unpacking into a reduction, though not into a product
-        return (w.unpack() * x.astype(jnp.float32)).sum(-1)[None].astype(dtype)
+        return jax.checkpoint(lambda x, w: (w.unpack() * x).sum(-1))(x.astype(jnp.float32), w)[None].astype(dtype)
     step = max(1, UNPACKED_AT_ONCE // width)
     parts: list[Array] = []
     # The backward pass unpacks again, rather than keep every layer unpacked.

@@ -73,8 +73,8 @@ class Projections:
 
 def _plain(spec: ArchSpec, dtype: np.dtype, gate: str | None, operands: Operands) -> list[Array]:
     x, results = rms_norm(spec, operands.x, operands.gain).astype(dtype), []
-    # Q, K, V and the gate's inputs are rounded soon after. On an accelerator, narrow results save memory traffic.
-    narrow = len(operands.weights) > 1 and x.shape[0] > 256 and not on_cpu()
+    # With many rows on an accelerator, narrow results save memory traffic. Logits are never narrow.
+    narrow = (len(operands.weights) > 1 or operands.onto is not None) and x.shape[0] > 256 and not on_cpu()
     for weight, bias in zip(operands.weights, operands.biases, strict=True):
         y = linear(x, weight, dtype if narrow else jnp.float32).astype(jnp.float32)
         y = y if bias is None else y + bias.astype(jnp.float32)[None]

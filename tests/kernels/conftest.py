@@ -17,3 +17,15 @@ def threads(monkeypatch):
     yield
     if not has_kernels():
         jax.clear_caches()
+
+
+@pytest.fixture
+def interpret():
+    """The option with which array-level kernels run on this machine."""
+    if has_kernels():
+        return None
+    if jax.__version_info__ < (0, 12):
+        pytest.skip("JAX interprets these kernels from 0.12 on")
+    from jax.experimental.pallas import mosaic_gpu
+
+    return mosaic_gpu.InterpretGPUParams()

@@ -1,19 +1,14 @@
-import functools
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from combs_jax.cache.store import PAGE, Span, Store, Tree
 from combs_jax.kernels.attention import Scoring
-from combs_jax.kernels.dispatch import has_kernels
 from combs_jax.kernels.hopper.chunk_attention import chunk_attention
 from combs_jax.kernels.hopper.decode_attention import decode_attention
+from tests.kernels.references import BFLOAT16
 from tests.support import assert_close
 
-BFLOAT16 = 6e-3
 KV_HEADS, SLOTS = 2, 384
 
 
@@ -90,25 +85,20 @@ def test_decode(layout, dim, group, pairs, softcap, window, division):
         )
 
 
-@pytest.fixture
-def chunk():
-    if has_kernels():
-        return chunk_attention
-    if jax.__version_info__ < (0, 12):
-        pytest.skip("JAX interprets this kernel from 0.12 on")
-    return functools.partial(chunk_attention, interpret=plgpu.InterpretGPUParams())
-
-
 @pytest.mark.parametrize(
     ("layout", "dim", "length", "softcap", "window"),
     [("rows", 128, 200, None, None), ("pages", 96, 130, None, 70), ("ring", 256, 16, 3.0, 100)],
 )
-def test_chunk(chunk, layout, dim, length, softcap, window):
+def test_chunk(interpret, layout, dim, length, softcap, window):
     rng, scoring = np.random.default_rng(dim), Scoring(2 * dim**-0.5, softcap, window)
     start, count = np.array([SLOTS - length - 7, 0], np.int32), np.array([length, 9], np.int32)
     q, kv = rounded(rng.normal(size=(2, length, 4, dim))), rounded(rng.normal(size=(2, SLOTS, KV_HEADS, 2, dim)))
     store, places = filled(rng, layout, kv, start + count)
-    out = np.float32(chunk(q.astype(jnp.bfloat16), store, Span(start, count, **places), scoring=scoring))
+    out = np.float32(
+        chunk_attention(
+            q.astype(jnp.bfloat16), store, Span(start, count, **places), scoring=scoring, interpret=interpret
+        )
+    )
     assert np.isfinite(out).all()
     for row, real in enumerate(count):
         seen = causal(start[row] + np.arange(real), window)
@@ -116,7 +106,7 @@ def test_chunk(chunk, layout, dim, length, softcap, window):
 
 
 @pytest.mark.parametrize("window", [None, 20])
-def test_tree(chunk, window):
+def test_tree(interpret, window):
     rng, scoring, start = np.random.default_rng(0), Scoring(0.25, None, window), 120
     depths, ancestors, path = np.zeros(SLOTS, np.int32), np.zeros((SLOTS, SLOTS), bool), []
     for slot in range(SLOTS):
@@ -125,6 +115,8 @@ def test_tree(chunk, window):
     until = (np.arange(SLOTS) + ancestors.sum(0)).astype(np.int32)
     q, kv = rounded(rng.normal(size=(1, SLOTS - start, 2, 64))), rounded(rng.normal(size=(1, SLOTS, KV_HEADS, 2, 64)))
     span = Span(np.array([start], np.int32), np.array([SLOTS - start], np.int32), tree=Tree(depths[None], until[None]))
-    out = chunk(q.astype(jnp.bfloat16), filled(rng, "rows", kv, [SLOTS])[0], span, scoring=scoring)
+    out = chunk_attention(
+        q.astype(jnp.bfloat16), filled(rng, "rows", kv, [SLOTS])[0], span, scoring=scoring, interpret=interpret
+    )
     seen = ancestors & (depths[:, None] - depths < (window or SLOTS))
     assert_close(np.asarray(out)[0], reference(q[0], kv[0], seen[start:], scoring), BFLOAT16)

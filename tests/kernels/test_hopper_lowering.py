@@ -53,6 +53,14 @@ def test_a_chunk_with_a_softcap():
     assert kernels(cj.forward, *abstract(spec, None, 1, 200)) == {"chunk_attention": 2}
 
 
+def test_a_long_packed_prefill():
+    assert kernels(cj.prefill, *abstract(SPEC, "q4_k", 16, 256)) == {
+        "chunk_attention": 2,
+        "gated_matmul": 1,
+        "products": 1,
+    }
+
+
 def test_a_tree():
     def run(params, tokens, _):
         span = Span(tokens[:, 0], tokens[:, 1], tree=Tree(tokens, tokens))

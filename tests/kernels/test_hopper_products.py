@@ -1,4 +1,3 @@
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -7,30 +6,11 @@ from combs_jax.kernels.dispatch import has_kernels
 from combs_jax.kernels.hopper.products import products
 from combs_jax.kernels.hopper.tilings import Tiling
 from combs_jax.kernels.matmul import Fused, Operands
-from combs_jax.quant import FORMATS, Packed
+from combs_jax.quant import FORMATS
+from tests.kernels.references import BFLOAT16, gated, random_weight
 from tests.support import assert_close
 
-BFLOAT16 = 6e-3  # a few roundings of 2 ** -9 each
 pytestmark = pytest.mark.usefixtures("threads")
-
-
-def random_weight(rng, kind, shape):
-    """A weight, and its values in float64."""
-    if kind == "dense":
-        weight = (rng.normal(size=shape) * shape[1] ** -0.5).astype(jnp.bfloat16)
-        return weight, weight.astype(np.float64)
-    form = FORMATS[kind]
-    size = shape[1] ** -0.5 / 2 ** sum(form.planes) / (32 if form.two_level else 1)
-
-    def fill(part):
-        if part.dtype == np.float16:
-            spread = np.tile([1, 2 ** (sum(form.planes) - 1)][: form.terms], part.shape[1] // form.terms)
-            return (rng.uniform(-4, 4, part.shape) * size * spread).astype(np.float16)
-        return rng.integers(np.iinfo(part.dtype).min, np.iinfo(part.dtype).max, part.shape, part.dtype, endpoint=True)
-
-    weight = jax.tree.map(fill, Packed.abstract(kind, shape))
-    with jax.default_device(jax.devices("cpu")[0]):
-        return weight, np.asarray(jax.jit(Packed.unpack)(weight), np.float64)
 
 
 def check(rows, width, outs, kinds, *, norm=False, gate=None, bias=False, onto=False, tiling=None):
@@ -51,10 +31,7 @@ def check(rows, width, outs, kinds, *, norm=False, gate=None, bias=False, onto=F
         x @ w.T + (b.astype(np.float64) if bias else 0) + (residual if onto else 0)
         for w, b in zip(dense, biases, strict=True)
     ]
-    if gate == "silu":
-        want = [want[0] / (1 + np.exp(-want[0])) * want[1]]
-    elif gate:
-        want = [want[0] / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (want[0] + 0.044715 * want[0] ** 3))) * want[1]]
+    want = [gated(gate, *want)] if gate else want
     for one, other in zip(got, want, strict=True):
         assert_close(one, other, BFLOAT16)
 
@@ -64,7 +41,7 @@ def test_every_format(kind):
     check(3, 768, [40], [kind])
 
 
-@pytest.mark.parametrize(("rows", "width"), [(1, 576), (2, 896), (9, 1152), (16, 576), (33, 896), (64, 1152)])
+@pytest.mark.parametrize(("rows", "width"), [(1, 576), (2, 896), (9, 1152), (16, 576), (33, 896), (64, 1152), (67, 64)])
 def test_odd_shapes(rows, width):
     check(rows, width, [50], ["q5_0"], onto=True)
 

@@ -18,7 +18,7 @@ from jaxtyping import Array
 
 from combs_jax.kernels.hopper import threads
 from combs_jax.kernels.hopper.threads import LOG2_E, Launch, Threads
-from combs_jax.kernels.hopper.tilings import DENSE_ROWS, PACKED_ROWS, Tiling, choose_tiling
+from combs_jax.kernels.hopper.tilings import DENSE_ROWS, PACKED_ROWS, ROWS_AT_ONCE, Tiling, choose_tiling
 from combs_jax.kernels.hopper.unpacking import PIECE, read_runs, run_width, unpack_run
 from combs_jax.kernels.matmul import Fused, Operands
 from combs_jax.quant import Packed
@@ -241,20 +241,28 @@ class _Block:
             t.sync(cluster=True)
 
 
+def is_bfloat16(operands: Operands) -> bool:
+    """Whether each weight is bfloat16 or packed, with no adapter."""
+    weights = [*operands.weights, *jax.tree.leaves((operands.biases, operands.gain))]
+    return all(isinstance(weight, Packed) or getattr(weight, "dtype", None) == jnp.bfloat16 for weight in weights)
+
+
 def applies(operands: Operands, fused: Fused) -> bool:
-    (rows, width), weights = operands.x.shape, operands.weights
-    dense = [w for w in weights if not isinstance(w, Packed)]
-    typed = all(
-        getattr(w, "dtype", None) == jnp.bfloat16 for w in [*dense, *jax.tree.leaves((operands.biases, operands.gain))]
-    )
-    gated = fused.gate is None or (fused.gate in GATES and len(dense) != 1)
-    return typed and gated and width % PIECE == 0 and 0 < rows <= (DENSE_ROWS if dense else PACKED_ROWS)
+    (rows, width), dense = operands.x.shape, sum(not isinstance(weight, Packed) for weight in operands.weights)
+    gated = fused.gate is None or (fused.gate in GATES and dense != 1)
+    return is_bfloat16(operands) and gated and width % PIECE == 0 and 0 < rows <= (DENSE_ROWS if dense else PACKED_ROWS)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))  # each distinct kernel is traced and lowered once
 def products(operands: Operands, fused: Fused, tiling: Tiling | None = None) -> list[Array]:
     """The float32 product with each weight; or, with a gate, `[gate(x @ w0.T) * (x @ w1.T)]` in bfloat16."""
     (rows, width), weights = operands.x.shape, operands.weights
+    if rows > ROWS_AT_ONCE:
+        x, onto, halves = operands.x, operands.onto, (slice(rows // 2), slice(rows // 2, None))
+        parts = [
+            products(operands._replace(x=x[half], onto=None if onto is None else onto[half]), fused) for half in halves
+        ]
+        return [jnp.concatenate(pair) for pair in zip(*parts, strict=True)]
     tiling = tiling or choose_tiling(rows, weights, fused.gate is not None)
     groups = [(0, 1)] if fused.gate else [(member,) for member in range(len(weights))]
     jobs = [

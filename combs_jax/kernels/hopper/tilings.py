@@ -7,7 +7,8 @@ from combs_jax.quant import Packed
 
 # The most rows for which the kernel beats the library's product.
 DENSE_ROWS = 16
-PACKED_ROWS = 64
+PACKED_ROWS = 128
+ROWS_AT_ONCE = 64  # more would not fit in registers
 
 
 class Tiling(NamedTuple):
