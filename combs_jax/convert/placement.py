@@ -69,8 +69,11 @@ def place(plan: Plan, dtype: np.dtype, device: Any = None, packed: bool | None =
             return _place(tensor, dtype, device, on_host, packed)
 
     sizes, weights = {path: math.prod(tensor.shape) for path, tensor in plan.weights.items()}, {}
+    # One tensor of each type and shape goes first, so that their programs compile side by side.
+    firsts = {(tensor.kind, tensor.shape): path for path, tensor in plan.weights.items()}
+    order = list(dict.fromkeys([*firsts.values(), *plan.weights]))
     with ThreadPoolExecutor(READERS) as pool, progress("Loading", sum(sizes.values()), " weights") as bar:
-        for path, weight in zip(sizes, pool.map(place_one, plan.weights.values()), strict=True):
+        for path, weight in zip(order, pool.map(place_one, [plan.weights[path] for path in order]), strict=True):
             weights[path] = weight
             bar.update(sizes[path])
     return Params.from_named(plan.spec, plan.info, weights)

@@ -51,11 +51,11 @@ def _models(folder: Folder) -> list[str]:
 def _choose(folder: Folder, matches: list[str], wanted: str) -> GgufSource:
     if len(matches) == 1:
         return GgufSource(folder, matches[0])
-    cached = " in its cached copy, and the hub cannot be reached" * (folder.path not in (None, Path(folder.name)))
-    problem = f"{folder.name} has {'several GGUF files' if matches else 'no GGUF file'}{wanted}{cached}"
-    if not (choices := matches or _models(folder)):
-        raise CombsError(problem)
-    raise CombsError(f"{problem}. Name one, as in {folder.name}/{choices[0]}. The choices are {', '.join(choices)}")
+    choices = matches or _models(folder)
+    advice = f". Name one, as in {folder.name}/{choices[0]}. The choices are {', '.join(choices)}" if choices else ""
+    if matches:
+        raise CombsError(f"{folder.name} has several GGUF files{wanted}{advice}")
+    raise folder.lacks(f"GGUF file{wanted}", advice)
 
 
 def open_source(source: str | os.PathLike[str], revision: str | None = None) -> GgufSource | Folder:

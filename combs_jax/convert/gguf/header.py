@@ -33,7 +33,8 @@ class Metadata(dict[str, Any]):
             if default is _REQUIRED:
                 raise CombsError(f"it lacks the key {key}")
             return default
-        if type(value := self[key]) is kind or (type(value) is int and kind in (float, bool)):
+        value = self[key]
+        if type(value) in (kind, int if kind in (float, bool) else kind):
             return kind(value)
         raise CombsError(f"its key {key} must be of the type {kind.__name__}, not {type(value).__name__}")
 

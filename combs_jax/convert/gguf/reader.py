@@ -87,7 +87,8 @@ def read_plan(source: GgufSource, tie_embeddings: bool | None = None) -> Plan:
     with about(first):
         spec, info = describe(metadata, stored)
         architecture, table = ARCHITECTURES[metadata["general.architecture"]], weight_table(spec)
-        tensors, own_names = {}, {}
+        tensors: dict[str, StoredTensor] = {}
+        own_names: dict[str, str] = {}  # for the builder's messages
         for name, paths in layout(spec, architecture, stored).items():
             own_names |= {names.tensor_name(path, None): name for path in paths}
             if (whole := stored.pop(name, None)) is None:

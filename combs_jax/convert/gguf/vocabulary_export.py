@@ -75,10 +75,10 @@ def tokenizer_keys(tokenizer: Tokenizer, size: int) -> dict[str, Any]:
         keys = _byte_level(backend, model["merges"], model["ignore_merges"])
     keys |= {TOKENS: tokens, KEYS.TOKEN_TYPE: types}
     spelt = {role: backend.token_to_id(token) for role, token in tokenizer.special_tokens.items() if role in ROLES}
+    spelt["bos_token"] = tokenizer.bos_id  # also one that only the pipeline names
     keys |= {ROLES[role]: index for role, index in spelt.items() if index is not None}
-    around = tokenizer.encode("")
     keys[KEYS.ADD_BOS] = tokenizer.adds_bos
-    keys[KEYS.ADD_EOS] = len(around) > tokenizer.adds_bos
+    keys[KEYS.ADD_EOS] = len(tokenizer.encode("")) > tokenizer.adds_bos
     if any(token["rstrip"] for token in stored["added_tokens"]) and {"</s>", *PHI_KEEPS_SPACE} <= set(tokens):
         keys["general.name"] = "Phi-3"  # the only way to ask llama.cpp to drop whitespace after special tokens
     for name, template in tokenizer.chat_templates.items():

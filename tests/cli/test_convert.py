@@ -1,0 +1,38 @@
+import pytest
+from combs_jax.convert.hf_export import write_hf
+
+import combs_jax as cj
+from combs_jax.cli import main as entry
+from tests.convert.gguf.support import VOCAB, assert_same_weights, contents, tiny_tokenizer
+from tests.support import tiny_params
+
+
+@pytest.fixture
+def convert(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(entry, "_keep_compile_cache", lambda: None)
+    return lambda line: entry.main(["convert", *line.split()])
+
+
+def test_from_safetensors_to_gguf_and_on(convert, tmp_path, capsys):
+    params = tiny_params((None,), vocab_size=VOCAB, head="tied")
+    (folder := tmp_path / "hf").mkdir()
+    write_hf(params, folder)
+    assert convert("hf bare.gguf") == 0
+    assert "has no tokenizer" in capsys.readouterr().err
+    tiny_tokenizer().backend.save(str(folder / "tokenizer.json"))
+
+    assert convert("hf f32.gguf --dtype float32") == 0
+    assert_same_weights(cj.load("f32.gguf", dtype="float32"), params)
+    assert cj.load_tokenizer("f32.gguf").encode("the lazy dog") == tiny_tokenizer().encode("the lazy dog")
+    assert convert("f32.gguf q8.gguf --quantize Q8_0") == convert("q8.gguf copy.gguf") == 0
+    assert convert("q8.gguf dense.gguf --dtype float32 --no-tokenizer") == 0
+    stored = {path.stem: contents(path)[1]["token_embd.weight"][1].name for path in tmp_path.glob("*.gguf")}
+    assert stored == {"bare": "BF16", "f32": "F32", "q8": "Q8_0", "copy": "Q8_0", "dense": "F32"}
+    assert (tmp_path / "copy.gguf").read_bytes() == (tmp_path / "q8.gguf").read_bytes()
+
+
+def test_the_output_is_checked_before_the_source_is_read(convert, tmp_path, capsys):
+    (tmp_path / "old.gguf").write_text("old")
+    assert convert("missing old.gguf") == 1
+    assert "--overwrite" in capsys.readouterr().err and (tmp_path / "old.gguf").read_text() == "old"
