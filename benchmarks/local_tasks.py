@@ -78,7 +78,9 @@ def run_task(model, name, folder, limit, max_new_tokens=256, **options):
 
 def responses(results):
     """Every request's log-likelihood or generated text, in order."""
-    answers = [answer for samples in results["samples"].values() for one in samples for (answer,) in one["resps"]]
+    samples = results["samples"]  # each document once for each filter
+    documents = {(task, one["doc_id"]): one["resps"] for task in samples for one in samples[task]}
+    answers = [answer for answers in documents.values() for (answer,) in answers]
     return [answer[0] if isinstance(answer, tuple) else answer for answer in answers]
 
 

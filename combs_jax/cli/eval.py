@@ -39,9 +39,10 @@ def _load_tasks(args: argparse.Namespace) -> tuple[Any, list[Any]]:
         raise CombsError(f"--include-path needs a folder of task files, and {args.include_path} is none")
     patterns = [name.strip() for names in args.tasks for name in names.split(",") if name.strip()]
     files = [pattern for pattern in patterns if pattern.endswith((".yaml", ".yml")) and Path(pattern).is_file()]
-    manager, names = TaskManager(include_path=args.include_path, include_defaults=False), []
+    manager = TaskManager(include_path=args.include_path, include_defaults=False)
     if not set(patterns) <= set(manager.all_subtasks):  # listing lm-eval's own tasks takes seconds
         manager = TaskManager(include_path=args.include_path)
+    names: list[str] = []
     for pattern in patterns:
         if not (found := [pattern] if pattern in files else manager.match_tasks([pattern])):
             near = difflib.get_close_matches(pattern, manager.all_tasks)

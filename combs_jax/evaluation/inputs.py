@@ -91,9 +91,11 @@ def encode_pairs(params: Params, pairs: Sequence[Any], tokenizer: Tokenizer | No
     pieces = [_pieces(pair, name(index)) for index, pair in enumerate(pairs)]
     encoded = encode_strings(tokenizer, (text for *texts, _ in pieces for text in texts))
     start, passages = start_id(params, tokenizer), []
+    contexts: dict[int, np.ndarray] = {}  # choices often share one list, and converting it is most of the work here
     for index, (first, second, joined) in enumerate(pieces):
         label = name(index)
-        context = _ids(first, encoded, f"the context of {label}")
+        if (context := contexts.get(id(first))) is None:
+            context = contexts[id(first)] = _ids(first, encoded, f"the context of {label}")
         continuation = _ids(second, encoded, f"the continuation of {label}")[len(context) if joined else 0 :]
         if joined and not len(continuation):
             raise CombsError(

@@ -14,7 +14,7 @@ from jaxtyping import Int
 
 from combs_jax.cache.store import Span, Tree, round_up
 from combs_jax.evaluation.trie import Trie, build_trie, sort_by_prefix
-from combs_jax.kernels.dispatch import on_cpu
+from combs_jax.kernels.dispatch import has_kernels, on_cpu
 from combs_jax.model.api import bucket
 from combs_jax.spec import ArchSpec
 
@@ -55,8 +55,10 @@ class Plan:
 
 
 def pack_lengths() -> tuple[int, ...]:
-    """Few, since each is a program. A CPU's attention passes over the whole pack, so its packs are short."""
-    return (64, 512) if on_cpu() else (256, 1024, 4096)
+    """Few, since each is a program. Only the kernel skips other branches' keys, so without it packs are short."""
+    if on_cpu():
+        return 64, 512
+    return (256, 1024, 4096) if has_kernels() else (256, 1024)
 
 
 def fitting(sizes: Sequence[int], total: float) -> int:

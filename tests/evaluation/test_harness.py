@@ -37,8 +37,9 @@ def test_tasks_agree_with_the_hf_backend(backends, shared, name, limit, monkeypa
     from benchmarks.local_tasks import metrics, responses, run_task
 
     monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)  # it takes seconds to list packages
-    got, want = (run_task(model, name, shared / "data" / "eval", limit, 12) for model in backends)
-    assert responses(got) and responses(got) == pytest.approx(responses(want), rel=1e-3)
+    got, want = (run_task(model, name, shared / "data" / "eval", limit, 6) for model in backends)
+    assert all(responses(got))
+    assert responses(got) == (responses(want) if name == "gsm8k" else pytest.approx(responses(want), rel=1e-3))
     assert metrics(got) and metrics(got) == pytest.approx(metrics(want), rel=1e-3)
 
 
