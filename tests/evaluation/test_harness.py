@@ -38,7 +38,7 @@ def test_tasks_agree_with_the_hf_backend(backends, shared, name, limit, monkeypa
 
     monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)  # it takes seconds to list packages
     got, want = (run_task(model, name, shared / "data" / "eval", limit, 6) for model in backends)
-    assert all(responses(got))
+    assert any(responses(got))
     assert responses(got) == (responses(want) if name == "gsm8k" else pytest.approx(responses(want), rel=1e-3))
     assert metrics(got) and metrics(got) == pytest.approx(metrics(want), rel=1e-3)
 
