@@ -90,6 +90,8 @@ def _layer(config: Config, family: Family, index: int, head_dim: int) -> LayerSp
             raise CombsError(f"layer_types has {len(types)} entries for {config['num_hidden_layers']} layers")
         if types[index] not in ("full_attention", "sliding_attention"):
             raise CombsError(f"layer {index} is of the type {types[index]!r}, which is not implemented")
+        if types[index] == "sliding_attention" and family.slides is None:
+            raise CombsError(f"layer_types gives layer {index} a sliding window, but this family has none")
     slides = family.slides is not None and (
         types[index] == "sliding_attention" if types else family.slides(config, index)
     )

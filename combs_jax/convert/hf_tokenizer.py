@@ -40,11 +40,13 @@ def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
 
 def _add_listed_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
     """Fine-tunes often list a new token, or change how one is matched, in the config alone."""
-    known = backend.get_added_tokens_decoder()
+    known, changed = backend.get_added_tokens_decoder(), []
     for index, entry in sorted((int(key), entry) for key, entry in (config.get("added_tokens_decoder") or {}).items()):
         token = tokenizers.AddedToken(entry["content"], **{flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry})
         if repr(token) != repr(known.get(index)):
-            backend.add_tokens([token])
+            changed.append(token)
+    if changed:
+        backend.add_tokens(changed)
     extra = config.get("extra_special_tokens") or config.get("additional_special_tokens")
     listed = [*_special_tokens(config).values(), *map(_spelling, extra if isinstance(extra, list) else [])]
     added = {token.content for token in backend.get_added_tokens_decoder().values()}

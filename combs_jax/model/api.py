@@ -95,8 +95,6 @@ def _call(
         checks.check_cache(cache, params, spec, inputs.shape[0])
     if is_tracing():
         return _step(params, inputs, None if mask is None else mask != 0, cache, spec=spec, output=output)
-    if cache is not None:
-        checks.check_alive(cache)
     mask = checks.host_mask(mask, inputs.shape[:2])
 
     def check_values() -> None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Int
 
-from combs_jax.cache.state import Cache
+from combs_jax.cache.state import Cache, check_usable
 from combs_jax.errors import CombsError
 from combs_jax.params import Params, check_fits
 from combs_jax.spec import ArchSpec
@@ -111,8 +111,7 @@ def host_mask(mask: Any, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def check_cache(cache: Cache, params: Params, spec: ArchSpec, batch: int) -> None:
-    if not isinstance(cache, Cache):
-        raise CombsError(f"cache must come from init_cache, not be a {type(cache).__name__}")
+    check_usable(cache)
     if cache.batch != batch:
         raise CombsError(f"the cache has {cache.batch} rows and the input has {batch}; make it with batch={batch}")
     if cache.spec is spec or cache.spec == spec:
@@ -123,8 +122,3 @@ def check_cache(cache: Cache, params: Params, spec: ArchSpec, batch: int) -> Non
         same_heads = (cache.spec.num_kv_heads, cache.spec.head_dim) == (spec.num_kv_heads, spec.head_dim)
         if not same_heads or (store.layout == "ring" and made_for.window != layer.window):
             raise CombsError("this cache was made for other heads or windows; use init_cache(..., spec=spec)")
-
-
-def check_alive(cache: Cache) -> None:
-    if any(isinstance(part, jax.Array) and part.is_deleted() for part in (cache.lengths, cache.layers[0].data)):
-        raise CombsError("this cache was given up with donate=True; go on from the cache that the call returned")

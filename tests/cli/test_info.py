@@ -32,3 +32,10 @@ def test_a_lone_config_of_a_large_model(tmp_path, capsys):
     shown = capsys.readouterr().out
     assert all(part in shown for part in ("6,738,415,616", "13.48 GB as bfloat16", "1 x 2,048 tokens"))
     assert main(["info", str(tmp_path / "llama.json"), "--batch", "0"]) == 1
+
+
+def test_a_quantized_gguf_file_counts_as_packed(tmp_path, capsys):
+    packed = cj.quantize(tiny_params((None,), num_heads=4), "q8_0")
+    cj.save(packed, tmp_path / "model.gguf", format="gguf")
+    assert main(["info", str(tmp_path / "model.gguf"), "--dtype", "float32"]) == 0
+    assert f"{format_bytes(nbytes(packed))} packed as q8_0" in capsys.readouterr().out

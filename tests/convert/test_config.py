@@ -133,6 +133,7 @@ def test_dynamic_rope_stretches_the_context():
         ({"rope_scaling": "yarn"}, "wrong kind"),
         ({"is_causal": False}, "causal"),
         ({"num_hidden_layers": 1, "layer_types": ["linear_attention"]}, "'linear_attention'"),
+        ({"num_hidden_layers": 1, "layer_types": ["sliding_attention"]}, "this family has none"),
         ({"layer_types": ["full_attention"]}, "1 entries for 32 layers"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers must be .* 1,024"),
         ({"vocab_size": 10**8}, "vocab_size must be"),

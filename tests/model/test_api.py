@@ -285,7 +285,8 @@ IMPORT_EVERYTHING = """
 import sys, jax, jax._src.xla_bridge
 before = dict(jax.config.values)
 import combs_jax as cj
-cj.load, cj.load_tokenizer, cj.forward, cj.init_cache, cj.init_params
+for name in cj.__all__:
+    getattr(cj, name)
 assert {key: jax.config.values[key] for key in before} == before
 assert not jax._src.xla_bridge.backends_are_initialized()
 assert not {"torch", "transformers"} & set(sys.modules)
