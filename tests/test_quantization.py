@@ -34,7 +34,6 @@ def test_types_that_need_a_search_point_to_llama_quantize():
         cj.quantize(tiny_params(hidden_size=24, intermediate_size=40), "q8_0")
 
 
-@pytest.mark.xfail(jax.__version__.startswith("0.10."), reason="its CPU backend schedules without regard to barriers")
 def test_a_forward_pass_holds_about_one_layer_unpacked():
     spec = cj.ArchSpec(1024, 1024, 4096, 8, 2, 128, (cj.LayerSpec(cj.Rope(1e4, 128)),) * 6)
     params = jax.eval_shape(lambda key: random_quantized(spec, key, "q4_0", "float32"), jax.random.key(0))

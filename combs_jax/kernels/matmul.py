@@ -1,5 +1,6 @@
 """Matrix products in plain JAX, in the forms that each backend runs fastest."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -67,6 +68,23 @@ def matmul(
     return contract("ri,oi->ro", padded, w.astype(x.dtype))[: x.shape[0]].astype(dtype)
 
 
+@jax.custom_batching.custom_vmap
+def _zero_from(value: Array) -> Array:
+    """Zero, in a way that the compiler does not see through."""
+    return lax.population_count(lax.bitcast_convert_type(value.astype(jnp.float32), jnp.uint32)) >> 6
+
+
+_zero_from.def_vmap(lambda size, batched, values: (_zero_from(values[0]), False))  # or the weights would be batched
+
+
+def _in_turn(x: Array, w: Packed, earlier: list[Array]) -> tuple[Array, Packed, list[Array]]:
+    """Ties weights to the activations, or XLA would unpack every layer before the first one runs."""
+    if on_cpu() and jax.__version_info__ < (0, 11):  # the barrier has no effect there, so the tie must be real
+        zero = _zero_from(lax.stop_gradient(x[0, 0]))
+        w = dataclasses.replace(w, planes=tuple(plane ^ zero for plane in w.planes))
+    return lax.optimization_barrier((x, w, earlier))
+
+
 def _packed_matmul(x: Array, w: Packed, dtype: DTypeLike) -> Array:
     out, width = w.shape
     if x.shape[0] == 1 and not on_cpu():  # XLA fuses unpacking into a reduction, though not into a product
@@ -76,7 +94,6 @@ def _packed_matmul(x: Array, w: Packed, dtype: DTypeLike) -> Array:
     # The backward pass unpacks again, rather than keep every layer unpacked.
     product = jax.checkpoint(lambda x, part: matmul(x, part.unpack(x.dtype), dtype))
     for first in range(0, out, step):
-        # Tying the weights to the activations keeps XLA from unpacking every layer before the first one runs.
-        x, part, parts = lax.optimization_barrier((x, w[first : first + step], parts))
+        x, part, parts = _in_turn(x, w[first : first + step], parts)
         parts.append(product(x, part))
     return jnp.concatenate(parts, axis=1)
