@@ -115,8 +115,10 @@ def _rope_parameters(config: Config, slides: bool) -> Config:
 
 def _rope(config: Config, family: Family, given: Config, head_dim: int) -> Rope:
     given = {key: value for key, value in given.items() if value is not None}
-    kind = given.get("rope_type") or given.get("type") or "default"
-    kind = family.rope_kinds.get(kind, kind)
+    kind = given.get("rope_type") or given.get("type")
+    if not kind and (given.get("factor", 1) != 1 or "long_factor" in given):
+        raise CombsError("the config's RoPE scaling has a factor but no rope_type to say what it means")
+    kind = family.rope_kinds.get(kind or "", kind or "default")
     part = given.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1.0
     if part != 1 and not family.partial_rotation and kind != "default":
         raise CombsError(f"partial_rotary_factor with {kind} scaling is not defined for this family")

@@ -130,6 +130,7 @@ def test_dynamic_rope_stretches_the_context():
         ({"rope_scaling": {"rope_type": "proportional"}}, "RoPE kind 'proportional'"),
         ({"rope_scaling": {"rope_type": "linear"}}, "lacks the key 'factor'"),
         ({"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [1]}}, "needs 64 factors"),
+        ({"rope_scaling": {"factor": 8.0}}, "no rope_type"),
         ({"rope_scaling": "yarn"}, "wrong kind"),
         ({"is_causal": False}, "causal"),
         ({"num_hidden_layers": 1, "layer_types": ["linear_attention"]}, "'linear_attention'"),
