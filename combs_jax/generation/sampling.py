@@ -1,5 +1,6 @@
 """From logits to a token, with transformers' meaning of each rule and without sorting the vocabulary."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable
@@ -73,55 +74,61 @@ def sampling_rules(
     )
 
 
-def _blocks(scores: Float[Array, " n"], size: int) -> Float[Array, "blocks size"]:
-    return jnp.pad(scores, (0, -scores.shape[0] % size), constant_values=-jnp.inf).reshape(-1, size)
+def _blocks(logits: Float[Array, " n"], size: int) -> Float[Array, "blocks size"]:
+    return jnp.pad(logits, (0, -logits.shape[0] % size), constant_values=-jnp.inf).reshape(-1, size)
 
 
-def _kth_of_few(scores: Float[Array, " vocab"], k: Array) -> Array:
-    """The k largest scores lie in the k blocks with the largest maxima, so only short lists are ever sorted."""
+def _kth_of_few(logits: Float[Array, " vocab"], k: Array) -> Array:
+    """The k largest logits lie in the k blocks with the largest maxima, so only short lists are ever sorted."""
     for size in (128, 8):
-        if scores.shape[0] > SMALL_K * size:
-            blocks = _blocks(scores, size)
-            scores = blocks[lax.top_k(blocks.max(1), SMALL_K)[1]].ravel()
-    return lax.top_k(scores, min(SMALL_K, scores.shape[0]))[0][k - 1]
+        if logits.shape[0] > SMALL_K * size:
+            blocks = _blocks(logits, size)
+            logits = blocks[lax.top_k(blocks.max(1), SMALL_K)[1]].ravel()
+    return lax.top_k(logits, min(SMALL_K, logits.shape[0]))[0][k - 1]
 
 
-def _kth_of_many(scores: Float[Array, " vocab"], k: Array) -> Array:
-    """Finds the k-th largest score bit by bit. No score is positive, so the bits of their sizes order them."""
-    sizes = lax.bitcast_convert_type(jnp.abs(scores), jnp.int32)
+def _kth_of_many(logits: Float[Array, " vocab"], k: Array) -> Array:
+    """Finds the k-th largest logit bit by bit, among unsigned integers that are in the same order."""
+    sign = jnp.uint32(2**31)
 
     def next_bit(index: Array, found: Array) -> Array:
-        trial = found | (jnp.int32(2**30) >> index.astype(jnp.int32))
-        return jnp.where((sizes < trial).sum() < k, trial, found)
+        bits, trial = lax.bitcast_convert_type(logits, jnp.uint32), found | (sign >> index.astype(jnp.uint32))
+        return jnp.where((jnp.where(bits < sign, bits | sign, ~bits) >= trial).sum() >= k, trial, found)
 
-    return -lax.bitcast_convert_type(lax.fori_loop(0, 31, next_bit, jnp.int32(0)), jnp.float32)
+    found = lax.fori_loop(0, 32, next_bit, jnp.uint32(0))
+    return lax.bitcast_convert_type(jnp.where(found < sign, ~found, found ^ sign), jnp.float32)
 
 
-def _draw(key: Array, scores: Float[Array, " vocab"], floor: Array, rules: Sampling) -> Array:
-    """A token by the softmax of the scores from `floor` up, where the largest score is 0.
+def _draw(key: Array, logits: Float[Array, " vocab"], top: Array, floor: Array, rules: Sampling, peel: bool) -> Array:
+    """A token by the softmax of the logits from `floor` up, of which `top` is the largest.
 
     Top-p needs no threshold: a candidate is in the nucleus if the tokens above it weigh less than top_p. The first
     such candidate is an exact draw. If there is none, the next round draws only from above the best of them.
+    `peel` takes the first round out of the loop, which is then seldom entered.
     """
-    blocks = _blocks(scores, BLOCK)
-    weights = jnp.where(blocks >= floor, jnp.exp(blocks), 0)
-    nucleus = jnp.where(rules.top_p < 1, rules.top_p * weights.sum(), jnp.inf)
+    temperature = jnp.where(rules.temperature > 0, rules.temperature, 1)
+
+    def scaled(values: Array) -> Array:
+        return (values - top) / temperature
 
     def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        _, least, turn = state
-        noise = jax.random.gumbel(jax.random.fold_in(key, turn), (CANDIDATES, len(blocks) + BLOCK), jnp.float32)
-        masses = jnp.where(blocks >= least, jnp.exp(blocks), 0).sum(1)
-        block = (jnp.log(masses)[None] + noise[:, BLOCK:]).argmax(1)
-        inside = blocks[block]
-        offset = jnp.where(inside >= least, inside + noise[:, :BLOCK], -jnp.inf).argmax(1)
-        drawn = blocks[block, offset]
-        above = jnp.stack([jnp.where(blocks > score, jnp.exp(blocks), 0).sum() for score in drawn])
-        accepted = ~(above >= nucleus) | (above == 0)
-        token = jnp.where(accepted.any(), (block * BLOCK + offset)[accepted.argmax()], -1)
-        return token.astype(jnp.int32), jnp.nextafter(drawn.max(), jnp.float32(0)), turn + 1
+        (_, least, turn), blocks = state, _blocks(logits, BLOCK)
 
-    start = (jnp.int32(-1), jnp.maximum(floor, jnp.log(rules.min_p)), jnp.int32(0))
-    return lax.while_loop(lambda state: state[0] < 0, attempt, start)[0]
+        def weights(kept: Array) -> Array:  # made anew in each pass over the logits, which costs less than storing them
+            return jnp.where(kept, jnp.exp(scaled(blocks)), 0)
+
+        noise = jax.random.gumbel(jax.random.fold_in(key, turn), (CANDIDATES, len(blocks) + BLOCK), jnp.float32)
+        block = (jnp.log(weights(blocks >= least).sum(1))[None] + noise[:, BLOCK:]).argmax(1)
+        inside = blocks[block]
+        offset = jnp.where(inside >= least, scaled(inside) + noise[:, :BLOCK], -jnp.inf).argmax(1)
+        drawn = blocks[block, offset]
+        above = jnp.stack([weights(blocks > logit).sum() for logit in drawn])
+        outside = (above >= rules.top_p * weights(blocks >= floor).sum()) & (above > 0) & (rules.top_p < 1)
+        token = jnp.where(outside.all(), -1, (block * BLOCK + offset)[outside.argmin()])
+        return token.astype(jnp.int32), jnp.nextafter(drawn.max(), top), turn + 1
+
+    start = (jnp.int32(-1), jnp.maximum(floor, top + temperature * jnp.log(rules.min_p)), jnp.int32(0))
+    return lax.while_loop(lambda state: state[0] < 0, attempt, attempt(start) if peel else start)[0]
 
 
 def _penalized(logits: Float[Array, " vocab"], history: History, penalty: Array) -> Float[Array, " vocab"]:
@@ -148,14 +155,14 @@ def _greedy(logits: Array, history: History, _: Array, rules: Sampling) -> Array
     return _best(_by_user(logits, history, rules))
 
 
-def _sampled(logits: Array, history: History, stream: Array, rules: Sampling) -> Array:
+def _sampled(logits: Array, history: History, stream: Array, rules: Sampling, peel: bool) -> Array:
     logits = _by_user(_penalized(logits, history, rules.penalty), history, rules)
     best, k = _best(logits), rules.top_k
-    scores = (logits - logits[best]) / jnp.where(rules.temperature > 0, rules.temperature, 1)
     way = jnp.where((k == 0) | (k >= len(logits)), 0, jnp.where(k <= SMALL_K, 1, 2))
-    floor = lax.switch(way, [lambda *_: jnp.float32(-jnp.inf), _kth_of_few, _kth_of_many], scores, k)
+    floor = lax.switch(way, [lambda *_: jnp.float32(-jnp.inf), _kth_of_few, _kth_of_many], logits, k)
     key = jax.random.fold_in(jax.random.wrap_key_data(stream, impl="threefry2x32"), history.length)
-    return jnp.where((rules.temperature == 0) | (best == BROKEN), best, _draw(key, scores, floor, rules))
+    drawn = _draw(key, logits, logits[best], floor, rules, peel)
+    return jnp.where((rules.temperature == 0) | (best == BROKEN), best, drawn)
 
 
 def choose(
@@ -171,7 +178,8 @@ def choose(
     """
     slots = jnp.arange(history.tokens.shape[1])[None]
     history = history._replace(tokens=jnp.where(slots < history.length[:, None], history.tokens, -1))
-    greedy, sampled = (jax.vmap(way, in_axes=(0, 0, 0, None)) for way in (_greedy, _sampled))
+    ways = _greedy, functools.partial(_sampled, peel=is_argmax is not None)
+    greedy, sampled = (jax.vmap(way, in_axes=(0, 0, 0, None)) for way in ways)
     with jax.named_scope("sampling"):
         if is_argmax is None:
             return lax.cond(rules.is_argmax, greedy, sampled, logits, history, streams, rules)

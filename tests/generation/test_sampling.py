@@ -53,7 +53,6 @@ def test_draws_follow_transformers(rules):
 def test_the_kth_score_of_a_real_vocabulary_is_exact(way):
     rng, way = np.random.default_rng(0), jax.jit(way)
     spread = rng.normal(size=50_257).astype(np.float32)
-    for scores in (spread, np.sort(spread), spread.round(1), np.where(spread > 3.5, spread, -np.inf)):
-        scores = scores - scores.max()
+    for scores in (spread, np.sort(spread), spread.round(1) - 9, np.where(spread > 3.5, spread, -np.inf)):
         for k in (1, 2, 50, 64):
             assert way(scores, np.int32(k)) == np.sort(scores)[-k]
