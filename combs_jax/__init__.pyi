@@ -2,8 +2,8 @@
 from .cache import Cache, init_cache, repeat_rows, reset, rewind, select_rows
 from .convert import Family, from_tensors, load, load_spec, load_tokenizer, register_family, save, to_tensors
 from .errors import CombsError
-from .evaluation import Score, compare, perplexity, score, sentence_embeddings
-from .generation import Generation, PromptCache, generate, stream
+from .evaluation import Comparison, Perplexity, Score, compare, perplexity, score, sentence_embeddings
+from .generation import Generation, History, PromptCache, generate, stream
 from .kernels import plain_jax
 from .model import decode, embed, forward, hidden_states, pad, prefill, unembed
 from .params import ModelInfo, Params, init_params
@@ -34,12 +34,15 @@ __all__ = [
     "Cache",
     "Capture",
     "CombsError",
+    "Comparison",
     "Family",
     "Generation",
+    "History",
     "LayerSpec",
     "ModelInfo",
     "Packed",
     "Params",
+    "Perplexity",
     "PromptCache",
     "Rope",
     "Score",
