@@ -262,9 +262,7 @@ def int8(args, params):
         return np.exp(np.mean([loss(cj.forward(params, ids, cache)[0], ids) for ids in windows]))
 
     plain, packed = perplexity(None), perplexity("int8")
-    report(
-        f"int8, {len(windows)} x 1,024 tokens: perplexity {packed:.3f} for {plain:.3f}, {packed / plain - 1:+.2%}"
-    )
+    report(f"int8, {len(windows)} x 1,024 tokens: perplexity {packed:.3f} for {plain:.3f}, {packed / plain - 1:+.2%}")
 
 
 def load_params(args):

@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from combs_jax.cache.store import Span, Store
 from combs_jax.generation import ngram
 from combs_jax.generation.sampling import BROKEN, History, Sampling, choose
+from combs_jax.kernels.dispatch import on_cpu
 from combs_jax.model.decoder import head, look_up, run_layers
 from combs_jax.params import Params
 
@@ -69,7 +70,10 @@ class _State(NamedTuple):
 
 
 def _run(params: Params, stores: Stores, tokens: Array, span: Span, rope_lengths: Array) -> tuple[Array, Stores]:
-    x = look_up(params, params.spec, tokens.clip(0, params.spec.vocab_size - 1))
+    embed = params.embed
+    if on_cpu():  # or JAX 0.10 converts the whole table to float32 ahead of the loop, at every call
+        embed, tokens = lax.optimization_barrier((embed, tokens))
+    x = look_up(dataclasses.replace(params, embed=embed), params.spec, tokens.clip(0, params.spec.vocab_size - 1))
     return run_layers(params, params.spec, x, stores, span, rope_lengths)
 
 

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import tokenizers
-from scipy import stats
+from jax.scipy.special import gammaincc
 
 import combs_jax as cj
 from combs_jax.generation import plan, programs
@@ -35,7 +35,7 @@ def assert_drawn_from(tokens, probabilities):
     common = expected >= 5
     counts, expected = ([*values[common], values[~common].sum()] for values in (counts, expected))
     cells = [(count - mean) ** 2 / mean for count, mean in zip(counts, expected, strict=True) if mean > 0]
-    assert stats.chi2.sf(sum(cells), max(len(cells) - 1, 1)) > 1e-4
+    assert gammaincc(max(len(cells) - 1, 1) / 2, float(sum(cells)) / 2) > 1e-4  # the p-value
 
 
 def related_prompts(seed=0, count=14):

@@ -89,16 +89,17 @@ def test_shared_prefixes_and_samples_are_prefilled_once(monkeypatch):
 
 
 @pytest.mark.parametrize("draft", [None, "ngram"])
-def test_the_loop_does_not_copy_the_cache(monkeypatch, draft):
+def test_the_loop_copies_neither_the_cache_nor_the_weights(monkeypatch, draft):
     program, calls = programs.decode, watch(monkeypatch, "decode")
     use_pace(monkeypatch)
     fix_plan(monkeypatch, 2, 2, 128, 4096, False, 16, 1)
-    cj.generate(tiny_params(), [[1], [2]], max_new_tokens=1, draft=draft)
+    params = tiny_params(dtype="bfloat16", vocab_size=20_000, hidden_size=128, head="tied")
+    cj.generate(params, [[1], [2]], max_new_tokens=1, draft=draft, cache_dtype="float32")
     shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), calls[0][1])
     memory = program.lower(calls[0][0], shapes, *calls[0][2:]).compile().memory_analysis()
     one_layer = 4096 * 64 * 2 * 2 * 8 * 4
     assert memory.alias_size_in_bytes >= 2 * one_layer
-    assert memory.temp_size_in_bytes < one_layer // 4
+    assert memory.temp_size_in_bytes < 4 * 20_000 * 128 < one_layer
 
 
 class Planned(Exception):
