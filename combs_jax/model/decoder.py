@@ -16,7 +16,7 @@ from combs_jax.model.linear import Projections
 from combs_jax.model.norms import rms_norm
 from combs_jax.model.rope import rotation
 from combs_jax.model.taps import WEIGHTS, Taps, check_rows, explicit_attention
-from combs_jax.params import Params
+from combs_jax.params import Params, layer_table
 from combs_jax.quant import Packed
 from combs_jax.spec import ArchSpec
 
@@ -86,7 +86,8 @@ def run_and_capture(
     run, written, seen = _recomputed_layer if params.remat else _layer, [], dict[str, Array]()
     x = taps.apply(seen, "embed", x)
     for index, layer in enumerate(spec.layers):
-        w, store, prefix = params.layers[index], stores[index] if stores else None, f"layers.{index}."
+        w = {name: params.layers[index][name] for name in layer_table(spec)}  # another spec may leave some out
+        store, prefix = stores[index] if stores else None, f"layers.{index}."
         x, store, found = run(
             spec, layer.window, params.dtype, w, x, turns[layer.rope], store, span, taps.under(prefix)
         )
@@ -115,7 +116,8 @@ def head(params: Params, spec: ArchSpec, states: Float[Array, "*shape hidden"]) 
             "this checkpoint has no output head, so it gives hidden states but no logits. If its embedding should "
             "serve as the head, use load(..., tie_embeddings=True)"
         )
-    weights = {"head": params.embed if spec.head == "tied" else params.head, "head_bias": params.head_bias}
+    bias = params.head_bias if "head" in spec.biases else None
+    weights = {"head": params.embed if spec.head == "tied" else params.head, "head_bias": bias}
     with jax.named_scope("head"):
         logits = Projections(spec, weights, params.dtype).one(states, "head") * spec.logit_scale
         return logits if spec.logit_softcap is None else jnp.tanh(logits / spec.logit_softcap) * spec.logit_softcap

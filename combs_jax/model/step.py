@@ -31,16 +31,12 @@ def step(
     inputs: Array,
     mask: Bool[Array, "batch seq"] | None,
     cache: Cache | None,
-    ahead: Int[Array, " batch"] | None = None,
     *,
     spec: ArchSpec,
     output: Output,
 ) -> tuple[Array, Cache | None]:
-    """Runs token ids `[batch, seq]` or embeddings `[batch, seq, hidden]`.
-
-    `ahead` counts the tokens that later chunks of the same call will add, for length-dependent RoPE.
-    """
-    return step_and_capture(params, inputs, mask, cache, ahead, spec, output, ())[:2]
+    """Runs token ids `[batch, seq]` or embeddings `[batch, seq, hidden]`."""
+    return step_and_capture(params, inputs, mask, cache, spec, output, ())[:2]
 
 
 def step_and_capture(
@@ -48,7 +44,6 @@ def step_and_capture(
     inputs: Array,
     mask: Bool[Array, "batch seq"] | None,
     cache: Cache | None,
-    ahead: Int[Array, " batch"] | None,
     spec: ArchSpec,
     output: Output,
     names: tuple[str, ...],
@@ -78,7 +73,7 @@ def step_and_capture(
     if cache is not None:
         cache, span = advance(cache, spec, count, failed)
         failed = cache.failed
-    lengths = span.start + span.count + (0 if ahead is None else ahead)
+    lengths = span.start + span.count
     if cache is not None and cache.rope_lengths is not None:
         lengths = cache.rope_lengths
     states, stores, seen = run_and_capture(

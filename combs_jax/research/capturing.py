@@ -118,7 +118,7 @@ def _capture(
 ) -> Capture:
     before = 0 if cache is None else cache.lengths[:, None]
     key_positions = positions = jnp.where(mask, before + jnp.cumsum(mask, axis=1, dtype=jnp.int32) - 1, -1)
-    result, cache, seen = step_and_capture(params, inputs, mask, cache, None, spec, output, names)
+    result, cache, seen = step_and_capture(params, inputs, mask, cache, spec, output, names)
     if cache is not None:
         slots = jnp.arange(cache.max_len, dtype=jnp.int32)[None]
         key_positions = jnp.where(slots < cache.lengths[:, None], slots, -1)

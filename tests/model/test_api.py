@@ -295,3 +295,10 @@ assert not {"torch", "transformers"} & set(sys.modules)
 
 def test_importing_changes_no_setting_and_touches_no_device(request):
     subprocess.run([sys.executable, "-c", IMPORT_EVERYTHING], check=True, cwd=request.config.rootpath)
+
+
+def test_a_spec_without_a_weight_leaves_it_out():
+    params = tiny_params((None,), biases=("q", "head"))
+    spec = dataclasses.replace(params.spec, biases=(), pre_norms=False)
+    bare = cj.Params.from_named(spec, params.info, params.replace(head_bias=None).named())
+    assert_close(cj.forward(params, TOKENS, spec=spec)[0], cj.forward(bare, TOKENS)[0])
