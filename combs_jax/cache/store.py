@@ -80,6 +80,11 @@ class Store:
         units = jnp.broadcast_to(span.cache_rows()[:, None], slots.shape)
         return units, slots % self.size if self.layout == "ring" else slots
 
+    def held_at(self, span: Span, stored: Int[Array, "1 n"]) -> Int[Array, "#batch n"]:
+        """The slot that each place of a row holds once the span is written; negative where a ring is still empty."""
+        newest = (span.start + span.count - 1)[:, None]
+        return newest - (newest - stored) % self.size if self.layout == "ring" else stored
+
     def write(self, span: Span, kv: Float[Array, "batch seq kv_heads 2 head_dim"]) -> "Store":
         """The store with the span's tokens in place."""
         index = jnp.arange(kv.shape[1])[None]

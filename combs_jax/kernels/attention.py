@@ -75,7 +75,7 @@ def _attend(q: Array, store: Store, span: Span, *, scoring: Scoring, differentia
             top, total, out = state
             begin = jnp.minimum(index * block_k, capacity - block_k)  # the last block overlaps the one before it
             stored = (begin + jnp.arange(block_k, dtype=jnp.int32))[None]
-            keys = end[:, None] - 1 - (end[:, None] - 1 - stored) % capacity if store.layout == "ring" else stored
+            keys = store.held_at(span, stored)
             keys = jnp.where((stored >= index * block_k) & (keys < end[:, None]), keys, -1)
             kv = store.read(span, begin, block_k, dtype)
             scores = masked_scores(q, kv[:, :, 0], visible(span, queries, keys, scoring.window), scoring)
@@ -84,18 +84,22 @@ def _attend(q: Array, store: Store, span: Span, *, scoring: Scoring, differentia
             out = out * decay + contract("bhgqk,bhkd->bhgqd", weights.astype(dtype), kv[:, :, 1])
             return new_top, total * decay + weights.sum(-1, keepdims=True), out
 
+        def step_if_needed(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            needed = (index >= first) & (index < last)
+            if span.tree is not None:  # most blocks hold other branches alone
+                needed &= (
+                    span.tree.until.take(index * block_k + jnp.arange(block_k), axis=1, mode="clip") > queries[:, :1]
+                ).any()
+            return lax.cond(needed, step, lambda _, same: same, index, state)
+
         column = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
         state = (column + MASKED / 2, column, jnp.zeros(q.shape, jnp.float32))
         if blocks == 1:
             state = step(0, state)
         elif differentiable:  # reverse mode needs a fixed number of turns
-
-            def step_if_needed(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-                return lax.cond((index >= first) & (index < last), step, lambda _, same: same, index, state)
-
             state = lax.fori_loop(0, blocks, jax.checkpoint(step_if_needed), state)
         else:
-            state = lax.fori_loop(first, last, step, state)
+            state = lax.fori_loop(first, last, step if span.tree is None else step_if_needed, state)
         _, total, out = state
         return out / jnp.where(total > 0, total, 1)
 

@@ -47,7 +47,7 @@ def _chunks(batch: int, length: int) -> Iterator[slice]:
         first += size
 
 
-def _padded(values: Any) -> Any:
+def to_bucket(values: Any) -> Any:
     extra = bucket(values.shape[1]) - values.shape[1]
     widths = [(0, extra if axis == 1 else 0) for axis in range(values.ndim)]
     return (np if isinstance(values, np.ndarray) else jnp).pad(values, widths) if extra else values
@@ -69,8 +69,8 @@ def _run_chunks(
     for chunk in _chunks(batch, length) if cache else [slice(0, length)]:
         size = chunk.stop - chunk.start
         part, real = (inputs, mask) if size == length else (inputs[:, chunk], mask[:, chunk])
-        part_mask = None if size == 1 and real.all() else _padded(real)
-        result, cache = _step_in_place(params, _padded(part), part_mask, cache, spec=spec, output=output)
+        part_mask = None if size == 1 and real.all() else to_bucket(real)
+        result, cache = _step_in_place(params, to_bucket(part), part_mask, cache, spec=spec, output=output)
         if output != "last":
             results.append(result if result.shape[1] == size else result[:, :size])
         else:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from combs_jax.kernels.softmax import summarize
 from combs_jax.model.decoder import head
 from combs_jax.params import Params
 from combs_jax.spec import ArchSpec
@@ -38,11 +39,9 @@ def pick_logprobs(
     logits: Float[Array, "rows vocab"], rows: Int[Array, " n"], targets: Int[Array, " n"]
 ) -> tuple[Float[Array, " n"], Bool[Array, " n"]]:
     """The log-probability of each target in its row of logits, and whether it is that row's first choice."""
-    best = logits.argmax(-1)
-    top = jnp.take_along_axis(lax.stop_gradient(logits), best[:, None], axis=1)
-    log_total = jnp.log(jnp.exp(logits - top).sum(-1))
+    top, best, total = summarize(logits)
     chosen = logits.at[rows, targets].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
-    return chosen - top[rows, 0] - log_total[rows], best[rows] == targets
+    return chosen - top[rows] - jnp.log(total)[rows], best[rows] == targets
 
 
 def token_logprobs(

@@ -103,8 +103,8 @@ def explicit_attention(
     (batch, length, heads, dim), kv_heads = q.shape, k.shape[2]
     store, readable, place = remember(store, span, jnp.stack([rotate(k, turn), v], 3).astype(dtype), scoring.window)
     capacity, last = readable.capacity(place), (place.start + place.count - 1)[:, None]
-    stored = jnp.arange(capacity, dtype=jnp.int32)[None]
-    slots = last - (last - stored) % capacity if readable.layout == "ring" else jnp.where(stored <= last, stored, -1)
+    slots = readable.held_at(place, jnp.arange(capacity, dtype=jnp.int32)[None])
+    slots = jnp.where(slots <= last, slots, -1)
     seen = visible(place, place.slots(length), slots, scoring.window)
     positions = slots + (span.start - place.start)[:, None]
     if span.tree is not None:

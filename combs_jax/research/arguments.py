@@ -10,7 +10,7 @@ import numpy as np
 
 from combs_jax.errors import CombsError
 from combs_jax.model import inputs as checks
-from combs_jax.model.api import _padded
+from combs_jax.model.api import to_bucket
 from combs_jax.spec import ArchSpec
 from combs_jax.tracing import is_tracing
 
@@ -50,4 +50,4 @@ def checked_inputs(spec: ArchSpec, tokens: Any, embeds: Any, mask: Any) -> tuple
 
 def bucketed(*arrays: Any) -> tuple[Any, ...]:
     """In an ordinary call, `[batch, seq, ...]` arrays padded with zeros to the length at which they run."""
-    return arrays if is_tracing() else tuple(map(_padded, arrays))
+    return arrays if is_tracing() else tuple(map(to_bucket, arrays))

@@ -1,8 +1,8 @@
 import pytest
-from combs_jax.convert.hf_export import write_hf
 
 import combs_jax as cj
 from combs_jax.cli import main as entry
+from combs_jax.convert.hf_export import write_hf
 from tests.convert.gguf.support import VOCAB, assert_same_weights, contents, tiny_tokenizer
 from tests.support import tiny_params
 

@@ -1,11 +1,11 @@
 import shutil
 
 import pytest
-from tests.convert.test_sources import hub  # noqa: F401
 
 import combs_jax as cj
 from combs_jax.convert.gguf.files import open_source
 from tests.convert.gguf.support import assert_same_weights, contents, write
+from tests.convert.test_sources import hub  # noqa: F401
 
 NAMES = ["m-Q4_K_M.gguf", "m.q4_k.gguf", "m-BF16.gguf", "m-F16.gguf", "mmproj-F16.gguf", "a-Q8_0.gguf", "b-Q8_0.gguf"]
 
