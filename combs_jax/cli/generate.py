@@ -24,7 +24,8 @@ from combs_jax.text import Tokenizer
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     generating.add_generation_arguments(parser)
     add = parser.add_argument
-    add("prompt", nargs="?", help="the text to answer or continue; - reads it from standard input")
+    # With nargs="?", argparse would refuse a prompt that comes after an option.
+    add("prompt", metavar="[prompt]", help="the text to answer or continue; - reads standard input").required = False
     add("--raw", action="store_true", help="continue the text as it is, without the chat template")
     add("--input", metavar="FILE", help='JSON Lines, each a string or an object with "prompt" or "messages"')
     add("--output", metavar="FILE", help="where the answers to --input go; a run goes on from what is there")

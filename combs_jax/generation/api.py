@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, Literal, TypedDict, Unpack
 
+import jax
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
@@ -126,6 +127,8 @@ def start(
     )
     reading = _reading(params, tokenizer, options, streaming)
     models, guesses = _speculation(params, options.get("draft"), options.get("draft_tokens"))
+    if any(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(models)):  # or each program would send them again
+        models = jax.device_put(models)
     job = Job(models, rules, reading, guesses, cache_dtype(params, options.get("cache_dtype")), planning.current_pace())
     rows = encode_prompts(params, prompts, tokenizer)
     requests = make_requests(params, rows, max_new_tokens, options.get("n", 1), options.get("seed"))

@@ -34,7 +34,7 @@ class Pace(NamedTuple):
 
 
 CPU = Pace(32, 8, 2048, stride=1, short_run=4, long_run=16, queued=0, branches=True, memory_share=0.5)
-ACCELERATOR = Pace(256, 64, 4096, stride=4, short_run=8, long_run=64, queued=1, branches=False, memory_share=0.9)
+ACCELERATOR = Pace(256, 64, 4096, stride=4, short_run=8, long_run=128, queued=1, branches=False, memory_share=0.9)
 
 
 def current_pace() -> Pace:

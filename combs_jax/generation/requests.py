@@ -104,7 +104,7 @@ def encode_prompts(params: Params, prompts: Any, tokenizer: Tokenizer | None) ->
 
 def make_requests(params: Params, rows: list[np.ndarray], max_new_tokens: Any, n: int, seed: Any) -> list[Request]:
     """`n` requests a prompt. A random stream follows from the seed, the prompt, and how often that came before."""
-    if isinstance(max_new_tokens, Iterable) and getattr(max_new_tokens, "ndim", 1):
+    if isinstance(max_new_tokens, Iterable) and getattr(max_new_tokens, "shape", None) != ():
         budgets = list(max_new_tokens)
     else:
         budgets = [whole_number("max_new_tokens", max_new_tokens, 0)] * len(rows)

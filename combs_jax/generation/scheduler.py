@@ -183,7 +183,8 @@ class Scheduler:
 
     def _read(self) -> Iterator[int | Generation]:
         running, harvest = self.unread.popleft()
-        counts, tokens, logprobs = jax.tree.map(lambda values: np.asarray(values).tolist(), harvest)
+        counts = np.asarray(harvest.counts).tolist()
+        tokens, logprobs = jax.tree.map(lambda values: np.asarray(values)[:, : max(counts)].tolist(), harvest[1:])
         yield sum(counts)
         for lane, place in enumerate(running):
             if place.closed:

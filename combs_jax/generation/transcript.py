@@ -34,6 +34,14 @@ class Reading:
     streaming: bool
 
 
+def _lead(tokens: list[int], tokenizer: Tokenizer | None) -> list[int]:
+    """The last of `tokens`, from the start of a character."""
+    for first in range(len(tokens)):
+        if tokenizer and UNFINISHED not in tokenizer.backend.decode(tokens[first:], False):
+            return tokens[first:]
+    return tokens
+
+
 class Transcript:
     """One sequence's tokens and text. Each token is decoded a bounded number of times."""
 
@@ -43,7 +51,7 @@ class Transcript:
         self.logprobs: list[float] = []
         self._sent = 0  # tokens given out
         self._settled = 0  # tokens whose text is final
-        self._lead = request.ids[-LEAD:].tolist()
+        self._lead = _lead(request.ids[-LEAD:].tolist(), reading.tokenizer)
         self._unsent = ""  # their text, as far as it has not been given out
         self._searched = 0  # characters of it in which no stop string starts
 
@@ -82,7 +90,7 @@ class Transcript:
         for cut in range(end, max(end - LEAD, self._settled), -1):
             if not (text := self._decoded(cut)).endswith(UNFINISHED):
                 new = self.tokens[self._settled : cut]
-                self._lead = new if len(new) >= LEAD or text.strip() else self._lead + new
+                self._lead = new if text else self._lead
                 self._unsent, self._settled = self._unsent + text, cut
                 break
         self._searched = max(self._searched, len(self._unsent) - max(map(len, self.reading.stop), default=0))

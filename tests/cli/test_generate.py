@@ -7,8 +7,7 @@ import pytest
 
 import combs_jax as cj
 from combs_jax.cli import answers, chat, generate, main
-from combs_jax.generation import plan
-from tests.generation.support import letter_tokenizer, prefilled, watch
+from tests.generation.support import fix_plan, letter_tokenizer, prefilled, watch
 from tests.support import tiny_params
 
 RECORDS = [
@@ -35,7 +34,7 @@ def run(monkeypatch, capsys):
 
 @pytest.fixture
 def batch(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "make_plan", lambda *_: plan.Plan(3, 5, 320, 7, False, 64, 3))
+    fix_plan(monkeypatch)
     (tmp_path / "in.jsonl").write_text("".join(json.dumps(record) + "\n" for record in RECORDS))
     options = ["--input", tmp_path / "in.jsonl", "--temperature", 1, "--seed", 3, "-n", 2]
     return lambda *more: run("generate", *options, *more)
@@ -50,7 +49,7 @@ def test_a_prompt_gets_the_chat_template_unless_it_is_raw(run, monkeypatch):
     assert (code, out) == (0, answer([{"role": "user", "content": "Hi"}]) + "\n")
     assert "limit of 6 tokens" in err
     monkeypatch.setattr("sys.stdin", io.StringIO("Hi"))
-    assert run("generate", "-", "--raw")[1] == answer("Hi") + "\n"
+    assert run("generate", "--raw", "-")[1] == answer("Hi") + "\n"
 
 
 def test_a_run_cut_anywhere_goes_on_to_the_same_file(batch, tmp_path, monkeypatch):

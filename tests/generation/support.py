@@ -52,6 +52,12 @@ def use_pace(monkeypatch, pace=plan.ACCELERATOR, **changes):
     monkeypatch.setattr(plan, "current_pace", lambda: pace._replace(**changes))
 
 
+def fix_plan(monkeypatch, pool=7, rings=False):
+    """One set of shapes for many workloads, which then share their programs."""
+    shapes = plan.Plan(lanes=3, rows=5, max_len=320, pool=pool, rings=rings, piece=64, pieces=3)
+    monkeypatch.setattr(plan, "make_plan", lambda *_: shapes)
+
+
 def watch(monkeypatch, name):
     """The list of the arguments of each call of a program."""
     calls, program = [], getattr(programs, name)

@@ -8,7 +8,7 @@ import pytest
 import combs_jax as cj
 from combs_jax.generation import PromptCache, plan
 from combs_jax.params import ModelInfo
-from tests.generation.support import assert_greedy, letter_tokenizer, uncached_logits, use_pace, watch
+from tests.generation.support import assert_greedy, fix_plan, letter_tokenizer, uncached_logits, use_pace, watch
 from tests.support import Compiles, log_softmax, tiny_params
 
 INFO = ModelInfo(bos_id=0, eos_ids=(2, 71), context_length=300)
@@ -17,7 +17,7 @@ INFO = ModelInfo(bos_id=0, eos_ids=(2, 71), context_length=300)
 @pytest.fixture
 def params(monkeypatch):
     """All calls here have the same shapes, and so share their programs."""
-    monkeypatch.setattr(plan, "make_plan", lambda *_: plan.Plan(3, 5, 320, 7, False, 64, 3))
+    fix_plan(monkeypatch)
     return tiny_params(info=INFO)
 
 
@@ -109,7 +109,7 @@ def test_a_logits_function_sees_its_history_and_takes_data(params):
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_nan_logits_raise(params, temperature):
-    broken = params.replace(final_norm=jax.device_put(np.full(32, np.nan, np.float32)))
+    broken = params.replace(final_norm=np.full(32, np.nan, np.float32))
     with pytest.raises(cj.CombsError, match="NaN"):
         cj.generate(broken, [[1]], max_new_tokens=3, temperature=temperature, top_p=0.5)
 

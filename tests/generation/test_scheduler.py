@@ -9,13 +9,8 @@ import pytest
 import combs_jax as cj
 from combs_jax.cache.state import empty_cache
 from combs_jax.generation import PromptCache, plan, programs
-from tests.generation.support import assert_greedy, prefilled, related_prompts, use_pace, watch
+from tests.generation.support import assert_greedy, fix_plan, prefilled, related_prompts, use_pace, watch
 from tests.support import Compiles, from_hf, random_tokens, tiny_hf, tiny_params
-
-
-def fix_plan(monkeypatch, *fields):
-    """One set of shapes for many workloads, which then share their programs."""
-    monkeypatch.setattr(plan, "make_plan", lambda *_: plan.Plan(*fields))
 
 
 @pytest.mark.parametrize(
@@ -24,7 +19,7 @@ def fix_plan(monkeypatch, *fields):
 def test_each_answer_equals_its_solo_uncached_run(monkeypatch, pool, rings):
     """The pool is so small that pages are reused at once, and sequences wait for them."""
     params = tiny_params()
-    fix_plan(monkeypatch, 3, 5, 320, pool, rings, 64, 3)
+    fix_plan(monkeypatch, pool, rings)
     for seed in range(12):
         use_pace(monkeypatch, queued=seed % 2)
         prompts, budgets = related_prompts(seed)
@@ -81,7 +76,7 @@ def test_one_prompt_takes_one_pass_and_two_decoder_programs(monkeypatch, committ
 
 def test_shared_prefixes_and_samples_are_prefilled_once(monkeypatch):
     params, passes = tiny_params(), watch(monkeypatch, "prefill")
-    fix_plan(monkeypatch, 3, 5, 320, 7, False, 64, 3)
+    fix_plan(monkeypatch)
     stems = random_tokens((2, 128)).tolist()
     prompts = [stems[index % 2] + [index] * 11 for index in range(8)]
     cj.generate(params, prompts, max_new_tokens=3, n=5)
@@ -92,7 +87,7 @@ def test_shared_prefixes_and_samples_are_prefilled_once(monkeypatch):
 def test_the_loop_copies_neither_the_cache_nor_the_weights(monkeypatch, draft):
     program, calls = programs.decode, watch(monkeypatch, "decode")
     use_pace(monkeypatch)
-    fix_plan(monkeypatch, 2, 2, 128, 4096, False, 16, 1)
+    fix_plan(monkeypatch, 4096)
     params = tiny_params(dtype="bfloat16", vocab_size=20_000, hidden_size=128, head="tied")
     cj.generate(params, [[1], [2]], max_new_tokens=1, draft=draft, cache_dtype="float32")
     shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), calls[0][1])
@@ -155,7 +150,7 @@ def test_a_prompt_cache_prefills_only_what_is_new(monkeypatch):
 def test_longrope_rows_are_prefilled_again_at_the_boundary(monkeypatch):
     factors = {"divisors": (1.0, 1.1, 1.2, 1.3), "long_divisors": (2.0, 3.0, 5.0, 9.0)}
     params = tiny_params(rope=cj.Rope(1e4, 8, "longrope", original_length=80, **factors))
-    fix_plan(monkeypatch, 3, 5, 320, 7, False, 64, 3)
+    fix_plan(monkeypatch)
     stem = random_tokens(100).tolist()
     prompts = [stem[:length] for length in (70, 76, 80, 81, 100)]
     for draft in (None, "ngram"):
@@ -168,7 +163,7 @@ def test_dynamic_rope_and_the_penalty_follow_transformers(monkeypatch):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
     model = tiny_hf(max_position_embeddings=72, rope_parameters=rope, eos_token_id=None)
     torch, stem = pytest.importorskip("torch"), random_tokens(140).tolist()
-    fix_plan(monkeypatch, 3, 5, 320, 7, False, 64, 3)
+    fix_plan(monkeypatch)
     prompts = [stem[:length] for length in (68, 100, 140)]
     results = cj.generate(from_hf(model, dtype="float32"), prompts, max_new_tokens=12, repetition_penalty=1.3)
     for prompt, result in zip(prompts, results, strict=True):

@@ -5,7 +5,15 @@ import pytest
 
 import combs_jax as cj
 from combs_jax.generation import ngram, plan
-from tests.generation.support import assert_drawn_from, assert_greedy, related_prompts, uncached_logits, use_pace, watch
+from tests.generation.support import (
+    assert_drawn_from,
+    assert_greedy,
+    fix_plan,
+    related_prompts,
+    uncached_logits,
+    use_pace,
+    watch,
+)
 from tests.support import log_softmax, tiny_params
 
 
@@ -25,7 +33,7 @@ def test_a_guess_follows_the_longest_and_then_the_latest_match():
 @pytest.mark.parametrize(("draft", "pool"), [("ngram", 0), ("model", 0), ("model", 12)])
 def test_answers_are_unchanged_on_wrapped_rings_and_shared_pages(monkeypatch, draft, pool):
     params = tiny_params()
-    monkeypatch.setattr(plan, "make_plan", lambda *_: plan.Plan(3, 5, 320, pool, not pool, 64, 3))
+    fix_plan(monkeypatch, pool, not pool)
     for seed in range(3):
         use_pace(monkeypatch, plan.CPU, queued=seed % 2)
         prompts, budgets = related_prompts(seed)
@@ -57,9 +65,10 @@ def cycle(logits, history):
 def test_right_guesses_save_passes(monkeypatch):
     params, calls = tiny_params(), watch(monkeypatch, "decode")
     use_pace(monkeypatch, plan.CPU)  # whose streams take one step a call
+    fix_plan(monkeypatch, 12)
     prompt = [*range(10), 0, 1, 2]
     pieces = list(cj.stream(params, [prompt], max_new_tokens=40, draft="ngram", logits_fn=cycle))
     assert [token for piece in pieces for token in piece.tokens] == [index % 10 for index in range(13, 53)]
     assert len(calls) == 40 // 8
-    pieces = cj.stream(params, [prompt], max_new_tokens=40, draft=params, temperature=1.0, seed=0)
+    pieces = cj.stream(params, [prompt], max_new_tokens=40, draft=params, temperature=1.0, seed=0, logprobs=True)
     assert [len(piece.tokens) for piece in pieces] == [4] * 10

@@ -45,6 +45,14 @@ def test_a_character_comes_as_soon_as_it_is_whole_and_half_of_one_never(fallback
     assert pieces(tokenizer, tokens, iter([8]))[0].text == "日本"
 
 
+@pytest.mark.parametrize("fallback", [False, True])
+@pytest.mark.parametrize("prompt", ["日本", "🙂🙂", "é日", "a"])
+def test_the_text_joins_any_prompt(fallback, prompt):
+    tokenizer = byte_tokenizer(fallback)
+    for text in ("語 a", " a"):
+        assert pieces(tokenizer, tokenizer.encode(text), iter([9]), prompt=prompt)[0].text == text
+
+
 def test_a_stop_id_is_among_the_tokens_and_not_in_the_text():
     tokenizer = byte_tokenizer()
     tokens = tokenizer.encode("ab!")
