@@ -34,7 +34,7 @@ def matrix_kinds(spec: ArchSpec, mix: str) -> dict[str, str]:
 def quantize(params: Params, kind: str) -> Params:
     """`params` with every matrix packed as `kind`: "q8_0", "q5_1", "q5_0", "q4_1" or "q4_0".
 
-    A matrix whose width is not a multiple of 32 stays dense, as do norms, biases and LoRA adapters.
+    A matrix whose width is not a multiple of 32 stays dense, as do norms, biases and LoRA adapters. Patches stay.
     """
     if not isinstance(kind, str) or kind.lower() not in SIMPLE_KINDS:
         raise CombsError(
@@ -51,9 +51,8 @@ def quantize(params: Params, kind: str) -> Params:
             return weight if weight.kind == kind else round_to(_unpack(weight, "float32"), kind)
         return round_to(weight, kind)
 
-    weights = params.named()
-    weights |= {path: pack(weights[path], kind) for path, kind in kinds.items()}
-    return Params.from_named(params.spec, params.info, weights)
+    weights = params.named(beside_patches=True)
+    return params.with_weights({path: pack(weights[path], kind) for path, kind in kinds.items()})
 
 
 def dequantize(params: Params) -> Params:

@@ -4,6 +4,7 @@ import pytest
 
 import combs_jax as cj
 from combs_jax.quantization import random_quantized
+from combs_jax.research import remat
 from combs_jax.weights import nbytes
 from tests.support import assert_close, random_tokens, relative_error, tiny_params
 
@@ -25,6 +26,12 @@ def test_packed_and_unpacked_agree_in_logits_and_gradients():
     tokens = random_tokens((1, 8))
     for got, want in zip(logits_and_gradient(packed, tokens), logits_and_gradient(unpacked, tokens), strict=True):
         assert_close(got, want)
+
+
+def test_patches_and_remat_stay():
+    marked = remat(cj.patch(tiny_params(windows=(None,), head="tied"), {"layers.0.mlp_out": lambda x, position: x}))
+    packed = cj.quantize(marked, "q8_0")
+    assert packed.remat and packed.patches is marked.patches and packed.embed.kind == "q8_0"
 
 
 def test_types_that_need_a_search_point_to_llama_quantize():

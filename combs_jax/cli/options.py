@@ -7,13 +7,17 @@ from combs_jax.params import Params
 from combs_jax.text import Tokenizer
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_arguments(
+    parser: argparse.ArgumentParser,
+    *,
+    dtype: str = "bfloat16, or as saved with Orbax",
+    packed: str = "on accelerators, on CPU when memory is short, and as saved with Orbax",
+) -> None:
+    """`dtype` and `packed` describe the command's defaults."""
     parser.add_argument("model", help="a hub id, a folder, a .gguf file, or org/repo:Q4_K_M")
-    parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="of the weights (default: bfloat16)")
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], help=f"of the weights (default: {dtype})")
     parser.add_argument(
-        "--packed",
-        action=argparse.BooleanOptionalAction,
-        help="keep a GGUF file's weights quantized (default: on accelerators, and on CPU when memory is short)",
+        "--packed", action=argparse.BooleanOptionalAction, help=f"keep quantized weights so (default: {packed})"
     )
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
 

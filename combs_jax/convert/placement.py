@@ -1,26 +1,28 @@
-"""Streaming a checked checkpoint's tensors to the device, a few at a time."""
+"""Streaming a checked checkpoint's tensors to the device, a few at a time. Every format's weights pass through here."""
 
-import contextlib
 import math
-import os
-import re
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from combs_jax import memory
 from combs_jax.convert.builder import Plan, StoredTensor
 from combs_jax.errors import CombsError
 from combs_jax.params import Params, count_params
 from combs_jax.progress import progress
+from combs_jax.quant import Packed
 from combs_jax.quant.blocks import from_blocks
+from combs_jax.spec import ArchSpec
 from combs_jax.weights import Weight
 
 READERS = 4  # tensors in flight
 DENSE_SHARE = 0.6  # of the free memory, which a model may take on CPU and still be unpacked by default
+
+Form = jax.ShapeDtypeStruct | Packed  # what a tensor becomes on the device, without its values
 
 
 def resolve_device(device: Any) -> Any:
@@ -33,47 +35,61 @@ def resolve_device(device: Any) -> Any:
         raise CombsError(f"JAX has no {device} device here; it sees {jax.devices()}") from error
 
 
-def free_memory() -> float:
-    """Bytes of host memory that this process can still take, as far as the system tells."""
-    limits = [math.inf]
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with contextlib.suppress(OSError):
-        limits += [int(kb) * 1024 for kb in re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())]
-    for container_limit in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", container_limit).read_text()))
-    return min(limits)
+def actual_device(device: Any) -> Any:
+    """The device on which weights end up, also for None."""
+    found = resolve_device(device or jax.default_device.value) or jax.local_devices()[0]
+    if not isinstance(found, jax.Device):
+        raise CombsError(f"device must be one of jax.devices(), or a name such as 'cpu', not {device!r}")
+    return found
 
 
-def _place(tensor: StoredTensor, dtype: np.dtype, device: Any, on_host: bool, packed: bool) -> Weight:
-    values = tensor.read()
+def stays_packed(spec: ArchSpec, dtype: np.dtype, device: Any) -> bool:
+    """The default for GGUF files: packed, except on a CPU with room for the weights dense, where that is faster."""
+    device = actual_device(device)
+    return device.platform != "cpu" or count_params(spec) * dtype.itemsize > DENSE_SHARE * memory.free_bytes(device)
+
+
+def choose_forms(
+    plan: Plan, dtype: np.dtype, packed: bool, own_dtypes: Mapping[str, np.dtype] | None = None
+) -> dict[str, Form]:
+    """Each tensor's form. Dense ones are `dtype`, unless `own_dtypes` names them."""
+    return {
+        name: Packed.abstract(tensor.kind, tensor.shape)
+        if packed and tensor.kind
+        else jax.ShapeDtypeStruct(tensor.shape, (own_dtypes or {}).get(name, dtype))
+        for name, tensor in plan.weights.items()
+    }
+
+
+def _place(tensor: StoredTensor, form: Form, device: Any, on_host: bool) -> Weight:
+    values, dtype = tensor.read(), None if isinstance(form, Packed) else form.dtype
     if tensor.kind:  # the blocks travel as they are, and the device rearranges them
-        weight = from_blocks(jax.device_put(values, device), tensor.kind, None if packed else dtype)
-        return jax.block_until_ready(weight)
+        return jax.block_until_ready(from_blocks(jax.device_put(values, device), tensor.kind, dtype))
     if on_host and isinstance(values, np.ndarray):  # JAX would share memory with a file or an array that may change
         values = np.array(values, dtype)
     return jnp.astype(jax.device_put(values, device), dtype).block_until_ready()
 
 
-def place(plan: Plan, dtype: np.dtype, device: Any = None, packed: bool | None = None) -> Params:
-    """`packed=None` keeps quantized tensors packed, except on a CPU with room for them dense, where that is faster."""
-    device = resolve_device(device)
+def place_tensors(plan: Plan, forms: Mapping[str, Form], device: Any) -> dict[str, Any]:
+    """The plan's tensors on the device, in their forms."""
+    device, on_host = resolve_device(device), actual_device(device).platform == "cpu"
     default = jax.default_device.value  # a context manager sets it for this thread alone
-    on_host = (resolve_device(device or default) or jax.local_devices()[0]).platform == "cpu"
-    if packed is None:
-        packed = not on_host or count_params(plan.spec) * dtype.itemsize > DENSE_SHARE * free_memory()
 
-    def place_one(tensor: StoredTensor) -> Weight:
+    def place_one(name: str) -> Weight:
         with jax.default_device(default):
-            return _place(tensor, dtype, device, on_host, packed)
+            return _place(plan.weights[name], forms[name], device, on_host)
 
-    sizes, weights = {path: math.prod(tensor.shape) for path, tensor in plan.weights.items()}, {}
+    sizes, weights = {name: math.prod(tensor.shape) for name, tensor in plan.weights.items()}, {}
     # One tensor of each type and shape goes first, so that their programs compile side by side.
-    firsts = {(tensor.kind, tensor.shape): path for path, tensor in plan.weights.items()}
+    firsts = {(tensor.kind, tensor.shape): name for name, tensor in plan.weights.items()}
     order = list(dict.fromkeys([*firsts.values(), *plan.weights]))
     with ThreadPoolExecutor(READERS) as pool, progress("Loading", sum(sizes.values()), " weights") as bar:
-        for path, weight in zip(order, pool.map(place_one, [plan.weights[path] for path in order]), strict=True):
-            weights[path] = weight
-            bar.update(sizes[path])
-    return Params.from_named(plan.spec, plan.info, weights)
+        for name, weight in zip(order, pool.map(place_one, order), strict=True):
+            weights[name] = weight
+            bar.update(sizes[name])
+    return weights
+
+
+def place(plan: Plan, dtype: np.dtype, device: Any = None) -> Params:
+    """Dense params of one dtype."""
+    return Params.from_named(plan.spec, plan.info, place_tensors(plan, choose_forms(plan, dtype, False), device))

@@ -1,21 +1,31 @@
 """`save`: a checkpoint appears whole or not at all, in any of the table's formats."""
 
-import errno
+import contextlib
+import functools
 import os
-import shutil
-import tempfile
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
+
+from combs_jax.convert import atomic, hf, native
+from combs_jax.convert.hf_export import write_hf
+from combs_jax.convert.sources import Folder
 from combs_jax.errors import CombsError
 from combs_jax.params import Params, check_fits
 from combs_jax.text import Tokenizer
 
+# What may go when a checkpoint is replaced, beside its config and weights: its tokenizer, and file managers' litter.
+_COMPANIONS = re.compile(
+    r"tokenizer(_config)?\.json|special_tokens_map\.json|chat_template\.jinja|(.*/)?(\.DS_Store|Thumbs\.db)"
+)
+
 
 class Writer(NamedTuple):
-    write: Callable[[Params, Path, Tokenizer | None], None]  # makes a file or a folder at a path that is free
-    marker: str | None = None  # of a format that is a folder: a file by which such a folder is known
+    write: Callable[[Params, Path, Tokenizer | None], None]  # makes a file at a free path, or fills an empty folder
+    folder: bool
 
 
 def _write_gguf(params: Params, path: Path, tokenizer: Tokenizer | None) -> None:
@@ -24,53 +34,60 @@ def _write_gguf(params: Params, path: Path, tokenizer: Tokenizer | None) -> None
     write(params, path, tokenizer)
 
 
-WRITERS = {"gguf": Writer(_write_gguf)}
+WRITERS = {"orbax": Writer(native.write, True), "hf": Writer(write_hf, True), "gguf": Writer(_write_gguf, False)}
 
 
-def check_destination(path: str | os.PathLike[str], format: str, overwrite: bool) -> Path:
-    """The absolute path, if a checkpoint may be written there."""
-    target = Path(os.path.abspath(Path(path).expanduser()))
-    if target.suffix.lower() == ".gguf" and format != "gguf":
-        raise CombsError(f"{path} is named like a GGUF file, but the format is {format!r}; pass format='gguf'")
-    if format not in WRITERS:
+def _own_files(path: Path) -> set[str]:
+    """The config and weights of the checkpoint in a folder; nothing if the folder is not one."""
+    folder, configs = Folder(str(path), path), {"config.json", "generation_config.json"}
+    if folder.find(native.MANIFEST):
+        return {native.MANIFEST, *native.read_manifest(folder).files}
+    if folder.find("config.json") and folder.find(hf.WEIGHTS):
+        return {*configs, hf.WEIGHTS}
+    if folder.find("config.json") and (index := folder.json(hf.INDEX)):
+        with contextlib.suppress(KeyError, AttributeError, TypeError):
+            return {*configs, hf.INDEX, *index["weight_map"].values()}
+    return set()
+
+
+def check_destination(target: Path, format: str, overwrite: bool) -> None:
+    """Refuses a path at which a checkpoint may not be written."""
+    if not isinstance(format, str) or format not in WRITERS:
         raise CombsError(f"unknown format {format!r}; the choices are {', '.join(WRITERS)}")
+    if target.suffix.lower() == ".gguf" and format != "gguf":
+        raise CombsError(f"{target} is named like a GGUF file, but the format is {format!r}; pass format='gguf'")
     if not os.path.lexists(target):
-        return target
-    marker = WRITERS[format].marker
-    if not (target.is_dir() if marker else target.is_file()):
-        shape = "folder" if marker else "file"
-        raise CombsError(f"the {format} format is a {shape}, and {path} exists but is not one; choose another path")
-    if marker and not any(target.iterdir()):
-        return target
-    if marker and not any((target / writer.marker).exists() for writer in WRITERS.values() if writer.marker):
-        raise CombsError(f"{path} holds files that are not a checkpoint, so it is never replaced; choose another path")
-    if not overwrite:
-        raise CombsError(f"{path} exists already; to replace it, pass overwrite=True (--overwrite to the command)")
-    return target
-
-
-def _flush(written: Path) -> None:
-    """Puts the bytes on the disk before the name points to them. Some file systems report a full disk only now."""
-    for path in (written, *written.rglob("*")):
-        if path.is_file():
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
-
-
-def _move(written: Path, target: Path) -> None:
-    if not target.is_dir():
-        os.replace(written, target)
         return
-    # No rename replaces a folder. The old one waits beside it, where a kill between the two renames leaves it whole.
-    old = written.parent.with_suffix(".old")
-    try:
-        target.rename(old)
-        written.rename(target)
-    except BaseException:
-        if not os.path.lexists(target):
-            old.rename(target)
-        raise
-    old.rename(written)  # to go with the scratch folder
+    if not (target.is_dir() if WRITERS[format].folder else target.is_file()):
+        shape = "folder" if WRITERS[format].folder else "file"
+        raise CombsError(f"the {format} format is a {shape}, and {target} exists but is not one; choose another path")
+    if target.is_dir():
+        if not any(target.iterdir()):
+            return
+        if not (own := _own_files(target)):
+            raise CombsError(f"{target} is not a checkpoint, so it is never replaced; choose another path")
+        for path in target.rglob("*"):
+            name = path.relative_to(target).as_posix()
+            if (path.is_symlink() or not path.is_dir()) and name not in own and not _COMPANIONS.fullmatch(name):
+                raise CombsError(
+                    f"{target} holds {name}, which is no part of the checkpoint, so the folder is never replaced; "
+                    "move that out, or choose another path"
+                )
+    if not overwrite:
+        raise CombsError(f"{target} exists already; to replace it, pass overwrite=True (--overwrite to the command)")
+
+
+def _check_arrays(params: Params) -> None:
+    for leaf in jax.tree.leaves(params.named()):
+        if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
+            raise CombsError("these params hold shapes without values; call save outside jit, grad and eval_shape")
+        if isinstance(leaf, jax.Array) and leaf.is_deleted():
+            raise CombsError("these params were donated or deleted; save the ones that the last step returned")
+        if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
+            raise CombsError(
+                "these params span several hosts. Gather them on every process, with jax.experimental.multihost_utils"
+                ".process_allgather(params, tiled=True), and save the result on process 0"
+            )
 
 
 def save(
@@ -83,24 +100,16 @@ def save(
 ) -> None:
     """Writes `params` as they are, with their spec and info, and `tokenizer` if one is given.
 
-    The checkpoint is written beside `path` and then renamed, so a failure or a kill leaves what was there.
+    `format` is "orbax", "hf" or "gguf". The checkpoint is written beside `path` and then takes its place in one step,
+    so a failure or a kill leaves what was there. A folder that holds other files is never replaced.
     """
     if not isinstance(params, Params):
         raise CombsError(f"save takes the params first and then the path, not a {type(params).__name__}")
     if not isinstance(tokenizer, Tokenizer | None):
         raise CombsError(f"tokenizer must come from load_tokenizer; this is a {type(tokenizer).__name__}")
     check_fits(params, params.spec)
-    try:
-        target = check_destination(path, format, overwrite)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(".partial", f".{target.name[:64]}.", target.parent))
-        try:
-            WRITERS[format].write(params, written := scratch / target.name, tokenizer)
-            _flush(written)
-            _move(written, check_destination(path, format, overwrite))  # again: writing can take minutes
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-    except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        reason = "the disk is full; free some space, or choose another" if full else error.strerror or error
-        raise CombsError(f"cannot write {path}: {reason}") from error
+    _check_arrays(params)
+    with atomic.replacing(path, functools.partial(check_destination, format=format, overwrite=overwrite)) as written:
+        if WRITERS[format].folder:
+            written.mkdir()
+        WRITERS[format].write(params, written, tokenizer)

@@ -24,7 +24,8 @@ def _frozen(fields: dict[str, Any]) -> dict[str, Any]:
 def from_plain(plain: dict[str, Any]) -> tuple[ArchSpec, ModelInfo]:
     try:
         fields = _frozen(plain)
-        info = ModelInfo(**{field.name: fields.pop(field.name) for field in dataclasses.fields(ModelInfo)})
+        # A field that was added after the file was written takes its default.
+        info = ModelInfo(**{f.name: fields.pop(f.name) for f in dataclasses.fields(ModelInfo) if f.name in fields})
         whole_number("the context length", info.context_length, 1, MAX_LENGTH)
         for token in (info.bos_id or 0, info.pad_id or 0, *info.eos_ids):
             whole_number("a special token's id", token, -1)

@@ -1,9 +1,7 @@
 """Reading and writing PEFT's adapter folders."""
 
-import json
 import os
 import re
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,11 +11,10 @@ import jax
 import numpy as np
 import safetensors.numpy
 
-from combs_jax.convert import names
+from combs_jax.convert import atomic, names
 from combs_jax.convert.builder import StoredTensor
 from combs_jax.convert.hf import read_safetensors
-from combs_jax.convert.saving import _flush, _move
-from combs_jax.convert.sources import open_folder, read_json
+from combs_jax.convert.sources import open_folder, read_json, write_json
 from combs_jax.errors import CombsError, whole_number
 from combs_jax.model.inputs import resolve_spec
 from combs_jax.params import Params, weight_table
@@ -87,7 +84,7 @@ def _read_factor(tensors: Mapping[str, StoredTensor], name: str, shape: tuple[in
 
 def load_lora(params: Params, source: str | os.PathLike[str], *, revision: str | None = None) -> Params:
     """Params with the LoRA adapter of a PEFT folder or hub id."""
-    table, folder = weight_table(resolve_spec(params, None)), open_folder(source, revision)
+    table, folder = weight_table(resolve_spec(params, None)), open_folder(atomic.current(source), revision)
     config = read_json(folder.require(CONFIG))
     _check_config(config, folder.name)
     if folder.find(WEIGHTS) is None and "adapter_model.bin" in folder.files():
@@ -143,14 +140,14 @@ def _general_and_patterns(values: Mapping[str, Any]) -> tuple[Any, dict[str, Any
     return general, {module: value for module, value in values.items() if value != general}
 
 
-def _destination(path: str | os.PathLike[str], overwrite: bool) -> Path:
-    target = Path(path).expanduser().resolve()
+def _check_destination(target: Path, overwrite: bool) -> None:
     files = {file.name for file in target.iterdir()} if target.exists() else set()
     if files and (CONFIG not in files or files - {CONFIG, WEIGHTS, "README.md"}):  # PEFT writes these three
-        raise CombsError(f"{path} holds files that are not an adapter's, so it is never replaced; choose another path")
+        raise CombsError(
+            f"{target} holds files that are not an adapter's, so it is never replaced; choose another path"
+        )
     if files and not overwrite:
-        raise CombsError(f"{path} holds an adapter already; to replace it, pass overwrite=True")
-    return target
+        raise CombsError(f"{target} holds an adapter already; to replace it, pass overwrite=True")
 
 
 def save_lora(
@@ -186,14 +183,7 @@ def save_lora(
         "rank_pattern": rank_pattern,
         "alpha_pattern": alpha_pattern,
     }
-    try:
-        target = _destination(path, overwrite)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", f".{target.name[:64]}.", target.parent) as scratch:
-            (folder := Path(scratch, target.name)).mkdir()
-            (folder / WEIGHTS).write_bytes(safetensors.numpy.save(tensors, metadata={"format": "pt"}))
-            (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-            _flush(folder)
-            _move(folder, target)
-    except OSError as error:
-        raise CombsError(f"cannot write {path}: {error.strerror or error}") from error
+    with atomic.replacing(path, lambda target: _check_destination(target, overwrite)) as folder:
+        folder.mkdir()
+        (folder / WEIGHTS).write_bytes(safetensors.numpy.save(tensors, metadata={"format": "pt"}))
+        write_json(folder / CONFIG, config)

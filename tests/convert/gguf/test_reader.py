@@ -59,9 +59,8 @@ def test_on_cpu_the_default_unpacks_where_that_fits(params, changed, monkeypatch
     def stays_packed(**options):
         return isinstance(cj.load(path, device="cpu", **options).embed, cj.Packed)
 
-    assert 1e6 < placement.free_memory() < 1e14
     assert not stays_packed() and stays_packed(packed=True)
-    monkeypatch.setattr(placement, "free_memory", lambda: 10_000)
+    monkeypatch.setattr(placement, "DENSE_SHARE", 1e-9)
     assert stays_packed() and not stays_packed(packed=False)
 
 

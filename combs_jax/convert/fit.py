@@ -1,0 +1,89 @@
+"""Refusing a model whose weights cannot fit, with what would."""
+
+import contextlib
+import gc
+import math
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from combs_jax import memory
+from combs_jax.errors import CombsError
+from combs_jax.params import weight_table
+from combs_jax.quant import Packed
+from combs_jax.quantization import matrix_kinds
+from combs_jax.spec import ArchSpec
+from combs_jax.weights import format_bytes, nbytes
+
+MEMINFO = Path("/proc/meminfo")
+CGROUP = Path("/sys/fs/cgroup")
+MIXES = ("q8_0", "q4_k_m")  # the quantized files to suggest, best first
+
+
+def model_bytes(spec: ArchSpec, dtype: DTypeLike, kinds: Mapping[str, str] | None = None) -> int:
+    """The bytes of a model's weights, with those in `kinds` packed."""
+    return sum(
+        nbytes(Packed.abstract(kinds[path], shape) if kinds and path in kinds else jax.ShapeDtypeStruct(shape, dtype))
+        for path, (shape, _) in weight_table(spec).items()
+    )
+
+
+def _count(path: Path, name: str) -> int:
+    with contextlib.suppress(OSError):
+        return sum(map(int, re.findall(rf"^{name} +(\d+)", path.read_text(), re.MULTILINE)))
+    return 0
+
+
+def room(device: Any) -> float:
+    """The most that weights could take on `device`. `memory.free_bytes` errs low, and a refusal must err high."""
+    if device.platform != "cpu":
+        return memory.free_bytes(device) if "bytes_limit" in (device.memory_stats() or {}) else math.inf
+    if available := _count(MEMINFO, "MemAvailable:") * 1024:
+        # A container also gives up the pages of files that were read lately, such as the checkpoint itself.
+        cached = _count(CGROUP / "memory.stat", "active_file")
+        cached += _count(CGROUP / "memory/memory.stat", "total_active_file")
+        return min(available, memory.free_bytes(device) + cached)
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return math.inf
+
+
+def _ways_out(spec: ArchSpec, needed: int, free: float, device: Any, kinds: Mapping[str, str]) -> list[str]:
+    sizes = {'dtype="bfloat16"': model_bytes(spec, jnp.bfloat16)}
+    if kinds:
+        sizes['packed=True with dtype="bfloat16"'] = model_bytes(spec, jnp.bfloat16, kinds)
+    sizes |= {f"a {mix.upper()} GGUF file": model_bytes(spec, jnp.bfloat16, matrix_kinds(spec, mix)) for mix in MIXES}
+    ways = [f"{name} ({format_bytes(size)})" for name, size in sizes.items() if size <= free]
+    if device.platform == "cpu":
+        return [*ways, "a machine with more memory, or a mesh= of several devices"]
+    stats = device.memory_stats()
+    if needed <= stats["bytes_limit"]:
+        ways.append(f"deleting arrays, such as an earlier model, that hold {format_bytes(stats['bytes_in_use'])} there")
+    elif device.platform == "gpu" and needed <= stats["bytes_limit"] * 0.95 / 0.75:
+        ways.append("XLA_PYTHON_CLIENT_MEM_FRACTION=0.95, if JAX has only its default 75% of the GPU")
+    return [*ways, f"a mesh= of at least {max(2, math.ceil(needed / stats['bytes_limit']))} such devices"]
+
+
+def check_room(
+    spec: ArchSpec, needed: int, device: Any, *, least: int | None = None, kinds: Mapping[str, str] | None = None
+) -> None:
+    """Refuses weights of `needed` bytes that `device` has no room for.
+
+    Where `needed` is an estimate, the bound `least` decides. `kinds` are the source's packed weights.
+    """
+    least = needed if least is None else least
+    if least <= room(device):
+        return
+    gc.collect()  # a model that was dropped may still wait in a cycle
+    if least > (free := room(device)):
+        place = "this machine's memory" if device.platform == "cpu" else f"{device} ({device.device_kind})"
+        raise CombsError(
+            f"the model does not fit: its weights need {format_bytes(needed)}, and {format_bytes(free)} is free in "
+            f"{place}. What would fit: {'; '.join(_ways_out(spec, needed, free, device, kinds or {}))}"
+        )
