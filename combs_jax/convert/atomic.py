@@ -9,11 +9,8 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
 
 from combs_jax.errors import CombsError
-
-Named = TypeVar("Named", bound=str | os.PathLike[str])
 
 _AT_FDCWD, _SWAP = -100, 2  # Linux's RENAME_EXCHANGE and macOS's RENAME_SWAP have one value
 
@@ -32,7 +29,7 @@ def _aside(target: Path) -> Path:
     return target.parent / f".{target.name}.previous"
 
 
-def current(source: Named) -> Named | Path:
+def current(source: str | os.PathLike[str]) -> str | os.PathLike[str]:
     """What to read for `source`: itself, or the folder that an unfinished replacement has moved aside."""
     if not isinstance(source, str | os.PathLike):
         return source
@@ -47,7 +44,7 @@ def destination(path: str | os.PathLike[str]) -> Path:
     target = Path(path).expanduser()
     target = target.absolute() if os.path.isfile(target) else Path(os.path.realpath(target))
     if (held := current(target)) != target:
-        held.rename(target)
+        os.rename(held, target)
     return target
 
 

@@ -16,7 +16,6 @@ import numpy as np
 
 from combs_jax.convert import orbax_store, static
 from combs_jax.convert.builder import Plan, StoredTensor
-from combs_jax.convert.hf_export import plan_shards
 from combs_jax.convert.hf_tokenizer import write_tokenizer
 from combs_jax.convert.sources import Folder, read_json, refuse_lfs_pointer, write_json
 from combs_jax.errors import CombsError, whole_number
@@ -30,6 +29,7 @@ from combs_jax.weights import LowRank, nbytes
 
 MANIFEST = "combs_jax.json"
 VERSION = 1
+PART_BYTES = 500 * 10**6  # the host holds about three copies of the part that is being written
 FLOATS = ("bfloat16", "float16", "float32")
 FACTORS = (".lora_a", ".lora_b")  # after the path of an adapted weight
 
@@ -60,23 +60,23 @@ def _on_host(weight: Any) -> np.ndarray:
 def write(params: Params, folder: Path, tokenizer: Tokenizer | None) -> None:
     """Fills an empty folder, a part at a time, so that the host never holds the whole model."""
     arrays: dict[str, Any] = {}
-    scales, entries = {}, {}
+    parts: dict[str, list[str]] = {}
+    scales, entries, room = {}, {}, 0
     for path, weight in params.named().items():
         if isinstance(weight, LowRank):
             arrays |= {path: weight.base, path + FACTORS[0]: weight.a, path + FACTORS[1]: weight.b}
             scales[path] = float(weight.scale)
         else:
             arrays[path] = weight
-    parts = {
-        f"weights-{number:05}": names
-        for number, names in enumerate(plan_shards({name: nbytes(w) for name, w in arrays.items()}).values(), 1)
-    }
-    for part, names in parts.items():
-        for name in names:
-            kind = arrays[name].kind if isinstance(arrays[name], Packed) else arrays[name].dtype.name
-            if kind not in (*FLOATS, *FORMATS):
-                raise CombsError(f"{name} is {kind}, which cannot be saved; cast it to float32 or bfloat16")
-            entries[name] = Entry(part, kind, arrays[name].shape)._asdict()
+    for name, array in arrays.items():
+        kind = array.kind if isinstance(array, Packed) else array.dtype.name
+        if kind not in (*FLOATS, *FORMATS):
+            raise CombsError(f"{name} is {kind}, which cannot be saved; cast it to float32 or bfloat16")
+        if nbytes(array) > room:
+            parts[part := f"weights-{len(parts) + 1:05}"], room = [], PART_BYTES
+        parts[part].append(name)
+        room -= nbytes(array)
+        entries[name] = Entry(part, kind, array.shape)._asdict()
     with progress("Saving", nbytes(arrays), "B") as bar:
         for part, names in parts.items():
             orbax_store.write(folder / part, {name: _on_host(arrays[name]) for name in names})

@@ -7,6 +7,7 @@ which Orbax's own restore, a collective call for a whole tree, cannot do.
 import errno
 import logging
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import jax
 import numpy as np
 
 from combs_jax.errors import CombsError
+from combs_jax.weights import nbytes
 
 ROOT_FILE = "manifest.ocdbt"
 CHUNK_BYTES = 2**25  # bounds what a read holds beside its result
@@ -38,6 +40,9 @@ def _save(path: Path, arrays: dict[str, np.ndarray]) -> None:
 def write(path: Path, arrays: dict[str, np.ndarray]) -> None:
     if jax.process_index() != 0:  # Orbax writes host arrays on no other
         raise CombsError("among several processes, call save on process 0 alone")
+    # Orbax prints a traceback for each write that a failure overtakes. Some mounts report no size at all.
+    if (disk := shutil.disk_usage(path.parent)).total and disk.free < nbytes(arrays):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     logging.root.addHandler(quiet := logging.NullHandler())  # without a handler, Orbax configures the user's logging
     try:
         _save(path, arrays)

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import combs_jax as cj
-from combs_jax.convert import hf_export, native, orbax_store
+from combs_jax.convert import native, orbax_store
 from combs_jax.params import ModelInfo, Params, weight_table
 from combs_jax.quant.random import random_packed
 from combs_jax.research import remat
@@ -45,7 +45,7 @@ def old(tmp_path):
 
 
 def test_a_round_trip_in_several_parts_is_bit_exact_and_quiet(mixed, tmp_path, monkeypatch, capfd):
-    monkeypatch.setattr(hf_export, "SHARD_BYTES", 10_000)
+    monkeypatch.setattr(native, "PART_BYTES", 10_000)
     monkeypatch.setattr(orbax_store, "CHUNK_BYTES", 1024)
     monkeypatch.setattr(logging.root, "handlers", [])
     cj.save(mixed, path := tmp_path / "é %20#" / "model", tokenizer=tiny_tokenizer())
@@ -87,6 +87,15 @@ def test_sharded_params_save_as_whole_ones(format, tmp_path):
     sharded = params.with_weights(jax.device_put(columns, NamedSharding(mesh, PartitionSpec(None, "model"))))
     cj.save(sharded, tmp_path / "model", format=format)
     assert_same_weights(cj.load(tmp_path / "model", dtype="float32", packed=False), cj.dequantize(params))
+
+
+def test_a_full_disk_leaves_the_old_checkpoint(old, monkeypatch):
+    usage = shutil.disk_usage(old)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    with pytest.raises(cj.CombsError, match="disk is full"):
+        cj.save(tiny_params((None,)), old, overwrite=True)
+    assert_identical(cj.load(old), cj.load(VERSION_1))
+    assert list(old.parent.iterdir()) == [old]
 
 
 def test_orbax_itself_restores_a_part(tmp_path):
