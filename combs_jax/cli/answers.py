@@ -1,6 +1,7 @@
 """The output file of `generate --input`: a line for each answer, from which a killed run goes on."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ from typing import IO, Any
 from combs_jax.errors import CombsError
 
 _OPENING = b'{"index": '  # of every line
+_spelled = functools.partial(json.dumps, sort_keys=True)  # compares NaN as equal to itself
 
 
 class Answers:
@@ -41,7 +43,7 @@ class Answers:
         index, sample = fields.get("index"), fields.get("sample")
         if not isinstance(index, int) or not isinstance(sample, int):
             fault = "is not an answer of this command"
-        elif not 0 <= index < len(inputs) or json.dumps(fields.get("input")) != json.dumps(inputs[index]):
+        elif not 0 <= index < len(inputs) or _spelled(fields.get("input")) != _spelled(inputs[index]):
             fault = "answers another input"
         elif fields.get("settings") != settings:
             fault = "was made with another model or other settings"

@@ -50,6 +50,8 @@ def _parse(record: Any) -> tuple[Any, int | None]:
         found = f"; its keys are {', '.join(map(json.dumps, record))}" if isinstance(record, dict) and record else ""
         raise CombsError(f'expected a string, or an object with either "prompt" (text or ids) or "messages"{found}')
     limit = fields.get("max_new_tokens")
+    if isinstance(limit, float) and limit.is_integer():  # as a data frame writes a column with gaps
+        limit = int(limit)
     return given[0], None if limit is None else whole_number("max_new_tokens", limit, 0)
 
 

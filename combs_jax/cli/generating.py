@@ -1,6 +1,7 @@
 """What the `generate` and `chat` commands have in common: their options, and printing an answer as it comes."""
 
 import argparse
+import io
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -52,6 +53,8 @@ def budget(args: argparse.Namespace, params: Params, ids: Any) -> int:
 
 def print_answer(pieces: Iterable[Generation]) -> str:
     """Prints the pieces as they come, and gives their text."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes characters that a terminal's encoding may lack
+        sys.stdout.reconfigure(errors="backslashreplace")
     text, count, reason = "", 0, None
     for piece in pieces:
         print(piece.text, end="", flush=True)

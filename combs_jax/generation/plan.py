@@ -106,7 +106,7 @@ def _fitted(
 ) -> tuple[int, int, int]:
     """The lanes, rows and pool that fit, up to `lanes`. No lanes: not even the longest sequence does.
 
-    Each sequence has `pages`, of which `own` are not shared. A full prefill pass holds about `ahead` sequences.
+    Each sequence has `pages`, of which `own` are not shared. A prefill pass seldom holds more than `ahead`.
     """
     while lanes:
         spare = 0 if len(pages) <= lanes else min(ahead, lanes) if paged and not memory.rings else lanes // 4
@@ -149,7 +149,7 @@ def make_plan(
     lanes = min(lanes, max(_doubled(free // 4 // (per_lane * (guesses + 1)) + 1) // 2, 1))
     free -= max(min(most, contexts.sum()) * per_token, lanes * (guesses + 1) * per_lane)
 
-    ahead = _doubled(most // max((contexts - reused).mean(), 1) + 1)
+    ahead = 2 * _doubled(most // max((contexts - reused).mean(), 1) + 1)
 
     # Without rings, prefixes can be shared and passes packed. So a paged cache has them only for a larger batch.
     choices = [False] if keep else [False, True] if paged else [True]

@@ -12,7 +12,7 @@ from tests.support import tiny_params
 
 RECORDS = [
     "one",
-    {"id": "é", "prompt": "two", "max_new_tokens": 20},
+    {"id": "é", "prompt": "two", "max_new_tokens": 20.0},
     {"messages": [{"role": "user", "content": "one"}]},
     {"prompt": [5, 6], "max_new_tokens": 0},
     "five",
