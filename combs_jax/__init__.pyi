@@ -25,6 +25,7 @@ from .research import (
     unpatch,
     with_factors,
 )
+from .sharding import shard
 from .spec import ArchSpec, LayerSpec, Rope
 from .text import Tokenizer
 
@@ -83,6 +84,7 @@ __all__ = [
     "score",
     "select_rows",
     "sentence_embeddings",
+    "shard",
     "steer",
     "stream",
     "to_tensors",

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,3 +39,8 @@ def free_bytes(device: Any) -> int:
     if not stats or "bytes_limit" not in stats:
         return free_host_bytes()
     return stats["bytes_limit"] - stats["bytes_in_use"]
+
+
+def sharers(devices: Sequence[Any]) -> int:
+    """How many of one process's devices draw on the same memory: all that are CPUs."""
+    return len(devices) if devices[0].platform == "cpu" else 1

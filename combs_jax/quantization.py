@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import jax
 from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
@@ -13,10 +12,13 @@ from combs_jax.quant import Packed
 from combs_jax.quant.mixes import choose_kind
 from combs_jax.quant.random import random_packed
 from combs_jax.quant.rounding import SIMPLE_KINDS, round_to
+from combs_jax.sharding.programs import Program
+from combs_jax.sharding.weights import remade
 from combs_jax.spec import ArchSpec
 from combs_jax.weights import LowRank, Weight
 
-_unpack = jax.jit(Packed.unpack, static_argnums=1)
+_unpack = Program(Packed.unpack, static_argnums=1)
+_round = Program(round_to, static_argnums=1)
 
 
 def matrix_kinds(spec: ArchSpec, mix: str) -> dict[str, str]:
@@ -48,20 +50,22 @@ def quantize(params: Params, kind: str) -> Params:
         if isinstance(weight, LowRank):
             return dataclasses.replace(weight, base=pack(weight.base, kind))
         if isinstance(weight, Packed):
-            return weight if weight.kind == kind else round_to(_unpack(weight, "float32"), kind)
-        return round_to(weight, kind)
+            return weight if weight.kind == kind else _round(_unpack(weight, "float32"), kind)
+        return _round(weight, kind)
 
     weights = params.named(beside_patches=True)
-    return params.with_weights({path: pack(weights[path], kind) for path, kind in kinds.items()})
+    return remade(params, ((path, pack(weights[path], kind)) for path, kind in kinds.items()))
 
 
 def dequantize(params: Params) -> Params:
     """`params` with every packed matrix dense, in `params.dtype`."""
-    return jax.tree.map(
-        lambda node: _unpack(node, params.dtype) if isinstance(node, Packed) else node,
-        params,
-        is_leaf=lambda node: isinstance(node, Packed),
-    )
+
+    def unpack(weight: Any) -> Any:
+        if isinstance(weight, LowRank):
+            return dataclasses.replace(weight, base=unpack(weight.base))
+        return _unpack(weight, params.dtype) if isinstance(weight, Packed) else weight
+
+    return remade(params, ((path, unpack(weight)) for path, weight in params.named(beside_patches=True).items()))
 
 
 def random_quantized(spec: ArchSpec, key: PRNGKeyArray, mix: str, dtype: DTypeLike | None = None) -> Params:

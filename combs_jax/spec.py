@@ -171,9 +171,9 @@ class ArchSpec:
         return self.attn_scale or self.head_dim**-0.5
 
     @functools.cached_property
-    def follows_length(self) -> bool:
-        """Whether any layer's frequencies depend on how long the row is."""
-        return any(layer.rope and layer.rope.follows_length for layer in self.layers)
+    def stretching_ropes(self) -> frozenset[Rope]:
+        """The RoPEs whose frequencies depend on how long the row is."""
+        return frozenset(layer.rope for layer in self.layers if layer.rope and layer.rope.follows_length)
 
     @functools.cached_property
     def longrope_boundary(self) -> int | None:

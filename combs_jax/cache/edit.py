@@ -1,7 +1,6 @@
 """New caches from old ones: rewinding, and resetting, selecting and repeating rows."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ from combs_jax.cache.pages import allocate, pages_for
 from combs_jax.cache.state import Cache, check_usable
 from combs_jax.cache.store import PAGE, Store
 from combs_jax.errors import CombsError, whole_number
+from combs_jax.sharding.programs import program
 from combs_jax.tracing import is_tracing
 
 
@@ -26,7 +26,7 @@ def _map_stores(function: Any, stores: Any, paged: bool) -> Any:
     return jax.tree.map(one, stores, is_leaf=lambda node: isinstance(node, Store))
 
 
-@functools.partial(jax.jit, donate_argnames="stores")
+@program(donate_argnames="stores")
 def copy_pages(stores: Any, sources: Int[Array, " n"], targets: Int[Array, " n"]) -> Any:
     """The stores with each source page copied over its target. A target of -1 is passed over."""
 
@@ -92,7 +92,7 @@ def _positions(cache: Cache) -> Cache:
     return cache if cache.pool else dataclasses.replace(cache, layers=())
 
 
-@jax.jit
+@program()
 def _shortened(cache: Cache, n: Array, refused: Array) -> tuple[Cache, Array]:
     lengths = cache.lengths - jnp.where(refused, 0, n)
     peaks = jnp.where(lengths > 0, cache.peaks, 0)
@@ -127,7 +127,7 @@ def _row_numbers(cache: Cache, rows: Any) -> Any:
     return rows
 
 
-@jax.jit
+@program()
 def _emptied(cache: Cache, rows: Array) -> Cache:
     chosen = jnp.zeros_like(cache.failed).at[rows].set(True, mode="drop")
     lengths, peaks = jnp.where(chosen, 0, cache.lengths), jnp.where(chosen, 0, cache.peaks)
@@ -142,7 +142,7 @@ def reset(cache: Cache, rows: ArrayLike | list[int] | None = None) -> Cache:
     return dataclasses.replace(_emptied(dataclasses.replace(cache, layers=()), numbers), layers=cache.layers)
 
 
-@functools.partial(jax.jit, static_argnames="pool")
+@program(static_argnames="pool")
 def _selected(cache: Cache, rows: Array, pool: int) -> tuple[Cache, Array]:
     def picked(values: Array) -> Array:
         return values[rows]

@@ -1,7 +1,6 @@
 """The cache as a whole: a store for each layer, and each row's position."""
 
 import dataclasses
-import functools
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -15,6 +14,7 @@ from combs_jax.cache.pages import allocate, pages_for
 from combs_jax.cache.store import PAGE, Span, Store, round_up
 from combs_jax.errors import CombsError, whole_number
 from combs_jax.params import Params
+from combs_jax.sharding.programs import program
 from combs_jax.spec import MAX_LENGTH, ArchSpec
 from combs_jax.tracing import is_tracing
 from combs_jax.weights import format_bytes, nbytes
@@ -135,17 +135,24 @@ def init_cache(
     return dataclasses.replace(cache, rope_lengths=cache.lengths + pinned.astype(jnp.int32))
 
 
-# `beside` is unused but kept: it puts the cache on the params' device.
-@functools.partial(jax.jit, static_argnums=range(1, 7), keep_unused=True)
+# `beside` is unused but kept: it puts the cache on the params' device or mesh.
+@program(static_argnums=range(1, 8), keep_unused=True)
 def empty_cache(
-    beside: Array, spec: ArchSpec, batch: int, max_len: int, pool: int, dtype: np.dtype, rings: bool = True
+    beside: Array,
+    spec: ArchSpec,
+    batch: int,
+    max_len: int,
+    pool: int,
+    dtype: np.dtype,
+    rings: bool = True,
+    pooled: bool = False,
 ) -> Cache:
     def store(window: int | None) -> Store:
         if rings and (ring := ring_size(window, max_len)):
-            return Store.empty("ring", batch, spec.num_kv_heads, ring, spec.head_dim, dtype)
+            return Store.empty("ring", batch, spec.num_kv_heads, ring, spec.head_dim, dtype, pooled)
         if pool:
             return Store.empty("pages", pool, spec.num_kv_heads, PAGE, spec.head_dim, dtype)
-        return Store.empty("rows", batch, spec.num_kv_heads, round_up(max_len), spec.head_dim, dtype)
+        return Store.empty("rows", batch, spec.num_kv_heads, round_up(max_len), spec.head_dim, dtype, pooled)
 
     zeros = jnp.zeros(batch, jnp.int32)
     table = jnp.full((batch, pages_for(max_len)), -1, jnp.int32) if pool else None

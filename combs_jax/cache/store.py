@@ -1,12 +1,18 @@
 """One layer's keys and values, and where a call's tokens go in them."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
+
+from combs_jax.sharding.meshes import parts
+from combs_jax.sharding.programs import current_mesh, in_place
 
 PAGE = 64  # slots in a page; rows and rings are whole numbers of pages too
 
@@ -49,6 +55,7 @@ class Store:
     data: Array  # [rows or pages, kv_heads, 2, size, head_dim]
     scales: Float[Array, "units kv_heads 2 size"] | None  # of int8 data
     layout: Literal["rows", "ring", "pages"] = struct.field(pytree_node=False)
+    pooled: bool = struct.field(pytree_node=False, default=False)  # whether any row of a call may use any row or page
 
     @classmethod
     def empty(
@@ -59,14 +66,19 @@ class Store:
         size: int,
         head_dim: int,
         dtype: DTypeLike,
+        pooled: bool = False,
     ) -> "Store":
         shape = (units, kv_heads, 2, size)
         scales = jnp.zeros(shape, jnp.float32) if jnp.dtype(dtype) == jnp.int8 else None
-        return cls(jnp.zeros((*shape, head_dim), dtype), scales, layout)
+        return cls(jnp.zeros((*shape, head_dim), dtype), scales, layout, pooled or layout == "pages")
 
     @property
     def size(self) -> int:
         return self.data.shape[3]
+
+    @property
+    def logical_axes(self) -> tuple[str | None, str]:
+        return None if self.pooled else "rows", "kv_heads"
 
     def capacity(self, span: Span) -> int:
         """The slots that one row can hold."""
@@ -93,13 +105,26 @@ class Store:
             kept &= index >= span.count[:, None] - self.size
         units, offsets = self.locate(span, span.slots(kv.shape[1]))
         units = jnp.where(kept, units, self.data.shape[0])  # out of range, so dropped
-        if self.scales is None:
-            return Store(_scatter(self.data, units, offsets, kv), None, self.layout)
-        scales = jnp.abs(kv.astype(jnp.float32)).max(-1) / 127
-        quants = jnp.round(kv.astype(jnp.float32) / jnp.maximum(scales, 1e-30)[..., None])
-        return Store(
-            _scatter(self.data, units, offsets, quants), _scatter(self.scales, units, offsets, scales), self.layout
+        data, scales = kv, None
+        if self.scales is not None:
+            steps = jnp.abs(kv.astype(jnp.float32)).max(-1) / 127
+            data = jnp.round(kv.astype(jnp.float32) / jnp.maximum(steps, 1e-30)[..., None])
+            scales = self._at_rows(_scatter, self.scales, units, offsets, steps)
+        data = self._at_rows(_scatter, self.data, units, offsets, data)
+        return in_place(dataclasses.replace(self, data=data, scales=scales))
+
+    def pick(self, array: Array, span: Span, slots: Int[Array, "batch n"]) -> Array:
+        """Some slots of each row from this store's data or scales, as `[batch, n, kv_heads, 2, ...]`."""
+        return self._at_rows(
+            lambda array, units, offsets: array[units, :, :, offsets], array, *self.locate(span, slots)
         )
+
+    def _at_rows(self, function: Callable[..., Array], array: Array, units: Array, *others: Array) -> Array:
+        """`function` of these arrays. Rows that are split among devices go one by one, so that none of them moves."""
+        if parts(current_mesh(), self.logical_axes[0], len(array)) == 1:
+            return function(array, units, *others)
+        each = jax.vmap(lambda *row: function(*(values[None] for values in row))[0])
+        return each(array, units - jnp.arange(len(array), dtype=units.dtype)[:, None], *others)
 
     def read(
         self, span: Span, first: Array | int, count: int, dtype: DTypeLike
@@ -122,10 +147,10 @@ class Store:
     def unrolled(self, span: Span, keep: int, room: int) -> tuple["Store", Span]:
         """A ring's last `keep` slots as plain rows with `room` for more, and the span's place in those rows."""
         base = jnp.maximum(span.start - keep, 0)
-        units, offsets = self.locate(span, base[:, None] + jnp.arange(keep, dtype=jnp.int32)[None])
+        slots = base[:, None] + jnp.arange(keep, dtype=jnp.int32)[None]
 
         def laid_out(array: Array) -> Array:
-            kept = jnp.moveaxis(array[units, :, :, offsets], 1, 3)
+            kept = jnp.moveaxis(self.pick(array, span, slots), 1, 3)
             padding = [(0, round_up(keep + room) - keep if axis == 3 else 0) for axis in range(kept.ndim)]
             return jnp.pad(kept, padding)
 

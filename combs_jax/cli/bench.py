@@ -7,11 +7,12 @@ from pathlib import Path
 import jax
 
 from combs_jax.cli import workloads
-from combs_jax.cli.options import add_model_arguments, load_params
+from combs_jax.cli.options import add_model_arguments, load_params, make_mesh
 from combs_jax.convert import load_spec
 from combs_jax.errors import whole_number
 from combs_jax.params import Params, init_params
 from combs_jax.quantization import random_quantized
+from combs_jax.sharding import shard
 from combs_jax.weights import format_bytes
 
 
@@ -29,10 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _params(args: argparse.Namespace) -> Params:
     if not args.quant and Path(args.model).suffix != ".json":
         return load_params(args)
-    spec, key = load_spec(args.model, revision=args.revision), jax.random.key(0)
-    return (
+    spec, key, mesh = load_spec(args.model, revision=args.revision), jax.random.key(0), make_mesh(args.mesh)
+    params = (
         random_quantized(spec, key, args.quant, args.dtype) if args.quant else init_params(spec, key, dtype=args.dtype)
     )
+    return params if mesh is None else shard(params, mesh)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -52,7 +54,5 @@ def run(args: argparse.Namespace) -> None:
             print(json.dumps({"work": job.name, **figures, "peak_bytes": peak}), flush=True)
         else:
             memory = f"; peak memory {format_bytes(peak)}" if peak else ""
-            print(
-                f"{job.name}: {speed:,.0f} tok/s, {format_bytes(traffic)}/s of weights; first call {first:.1f} s{memory}",
-                flush=True,
-            )
+            rates = f"{speed:,.0f} tok/s, {format_bytes(traffic)}/s of weights"
+            print(f"{job.name}: {rates}; first call {first:.1f} s{memory}", flush=True)

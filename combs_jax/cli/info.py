@@ -7,12 +7,15 @@ from typing import Any
 
 import jax
 
-from combs_jax.cache import init_cache
+from combs_jax.cache import Cache, init_cache
 from combs_jax.cli.options import add_model_arguments
+from combs_jax.convert.fit import abstract_weights
 from combs_jax.convert.gguf.files import GgufSource, is_gguf, local_file, open_source
 from combs_jax.convert.loading import describe
-from combs_jax.params import Params, count_params, weight_dtype, weight_table
+from combs_jax.params import Params, count_params, weight_dtype
 from combs_jax.quant import Packed
+from combs_jax.sharding.meshes import parts
+from combs_jax.sharding.weights import device_bytes
 from combs_jax.spec import ArchSpec
 from combs_jax.weights import format_bytes, nbytes
 
@@ -35,21 +38,16 @@ def _spec_rows(spec: ArchSpec) -> list[tuple[str, Any]]:
 
 def _abstract_params(args: argparse.Namespace) -> Params:
     """The shapes and dtypes of the weights: packed where a GGUF file's are, unless --no-packed is given."""
-    kinds: dict[str, str | None] = {}
+    kinds: dict[str, str] = {}
     lone_config = (path := local_file(args.model)) and not is_gguf(path)
     if not lone_config and isinstance(found := open_source(args.model, args.revision), GgufSource):
         from combs_jax.convert.gguf.reader import read_plan
 
-        spec, info, stored = read_plan(found)
-        kinds = {} if args.packed is False else {name: tensor.kind for name, tensor in stored.items()}
+        spec, info, _ = plan = read_plan(found)
+        kinds = {} if args.packed is False else plan.kinds
     else:
         spec, info = describe(args.model, args.revision)
-
-    def abstract(shape: tuple[int, ...], kind: str | None) -> Any:
-        return Packed.abstract(kind, shape) if kind else jax.ShapeDtypeStruct(shape, weight_dtype(args.dtype))
-
-    shapes = {name: abstract(leaf.shape, kinds.get(name)) for name, leaf in weight_table(spec).items()}
-    return Params.from_named(spec, info, shapes)
+    return Params.from_named(spec, info, abstract_weights(spec, weight_dtype(args.dtype), kinds))
 
 
 def _weights_row(params: Params) -> tuple[str, str]:
@@ -59,16 +57,29 @@ def _weights_row(params: Params) -> tuple[str, str]:
     return "weights", text
 
 
+def _abstract_cache(params: Params, batch: int, length: int) -> Cache:
+    return jax.eval_shape(lambda params: init_cache(params, batch, length), params)
+
+
 def _cache_row(params: Params, batch: int, length: int) -> tuple[str, str]:
-    cache = jax.eval_shape(lambda params: init_cache(params, batch, length), params)
+    cache = _abstract_cache(params, batch, length)
     size, total = format_bytes(nbytes(cache)), format_bytes(nbytes((params, cache)))
     return "cache", f"{size} as {cache.layers[0].data.dtype} for {batch} x {length:,} tokens; {total} with the weights"
+
+
+def _mesh_row(params: Params, shape: dict[str, int], batch: int, length: int) -> tuple[str, str]:
+    mesh = jax.sharding.AbstractMesh(tuple(shape.values()), tuple(shape))
+    cache = nbytes(_abstract_cache(params, batch, length).layers)
+    cache //= parts(mesh, "rows", batch) * parts(mesh, "kv_heads", params.spec.num_kv_heads)
+    weights = format_bytes(device_bytes(params.spec, params.named(), mesh))
+    return "each device", f"{weights} of weights, and {format_bytes(cache)} of cache for {batch} x {length:,} tokens"
 
 
 def run(args: argparse.Namespace) -> None:
     params = _abstract_params(args)
     spec, info = params.spec, params.info
     usual = sorted({min(DEFAULT_LENGTH, info.context_length), info.context_length})
+    lengths = usual if args.max_len is None else [args.max_len]
     rows = [
         ("family", info.family or "custom"),
         ("parameters", f"{count_params(spec):,}"),
@@ -76,7 +87,8 @@ def run(args: argparse.Namespace) -> None:
         ("token ids", f"BOS {info.bos_id}, EOS {list(info.eos_ids)}, pad {info.pad_id}"),
         *_spec_rows(spec),
         _weights_row(params),
-        *(_cache_row(params, args.batch, length) for length in (usual if args.max_len is None else [args.max_len])),
+        *(_cache_row(params, args.batch, length) for length in lengths),
+        *(_mesh_row(params, args.mesh, args.batch, length) for length in lengths if args.mesh),
     ]
     for name, value in rows:
         print(f"{name:<18} {value:g}" if isinstance(value, float) else f"{name:<18} {value}")

@@ -11,7 +11,7 @@ import numpy as np
 
 from combs_jax.cache import init_cache
 from combs_jax.generation import generate
-from combs_jax.model import forward, prefill
+from combs_jax.model import prefill
 from combs_jax.params import Params
 from combs_jax.weights import nbytes
 
@@ -66,17 +66,3 @@ def prefilling(params: Params, length: int) -> Workload:
     return Workload(
         f"prefill, {length:,}", length, lambda: prefill(params, tokens, init_cache(params, 1, length), donate=True)[0]
     )
-
-
-def forward_loop(params: Params, context: int, steps: int, slots: int) -> Workload:
-    """A researcher's own greedy loop, which keeps its cache a value."""
-    logits, start = prefill(params, random_prompts(params, 1, context), init_cache(params, 1, slots))
-
-    def run() -> Any:
-        token, cache = logits.argmax(-1)[:, None], start
-        for _ in range(steps):
-            step_logits, cache = forward(params, token, cache)
-            token = step_logits.argmax(-1)
-        return token
-
-    return Workload("Python loop over forward", steps, run, steps)

@@ -39,6 +39,11 @@ class Plan(NamedTuple):
     info: ModelInfo
     weights: dict[str, StoredTensor]
 
+    @property
+    def kinds(self) -> dict[str, str]:
+        """The type of each tensor that is stored packed."""
+        return {path: tensor.kind for path, tensor in self.weights.items() if tensor.kind}
+
 
 def _same(a: StoredTensor, b: StoredTensor) -> bool:
     if (a.shape, a.kind) != (b.shape, b.kind):

@@ -15,11 +15,12 @@ from combs_jax.convert import names
 from combs_jax.convert.builder import Checkpoint, StoredTensor, plan
 from combs_jax.convert.config import resolve_config
 from combs_jax.convert.families import Config
-from combs_jax.convert.placement import place
+from combs_jax.convert.placement import Destination, place
 from combs_jax.convert.sources import Folder, read_json, refuse_lfs_pointer
 from combs_jax.errors import CombsError
 from combs_jax.params import ModelInfo, Params, weight_dtype
 from combs_jax.quant import Packed
+from combs_jax.sharding.weights import gathered, on_host
 from combs_jax.spec import ArchSpec
 from combs_jax.weights import LowRank, Weight
 
@@ -112,6 +113,7 @@ def from_tensors(
     *,
     dtype: DTypeLike | None = None,
     device: Any = None,
+    mesh: Any = None,
     prefix: str | None = None,
     tie_embeddings: bool | None = None,
 ) -> Params:
@@ -127,7 +129,7 @@ def from_tensors(
     checked = plan(Checkpoint(*resolve_config(config), stored), prefix, tie_embeddings)
     if dtype is None and all(str(array.dtype).endswith("float32") for array in tensors.values() if array.ndim == 2):
         dtype = np.float32
-    return place(checked, weight_dtype(dtype), device)
+    return place(checked, weight_dtype(dtype), Destination.of(device, mesh))
 
 
 def host_tensor(parts: Sequence[Weight], unpacked: DTypeLike) -> np.ndarray:
@@ -136,8 +138,7 @@ def host_tensor(parts: Sequence[Weight], unpacked: DTypeLike) -> np.ndarray:
     def dense(weight: Weight) -> np.ndarray:
         if isinstance(weight, LowRank):
             raise CombsError("these params hold a LoRA adapter; call merge_lora first, or write it with save_lora")
-        # JAX keeps a host copy for as long as the array that was fetched lives, so fetch a short-lived one.
-        return np.asarray(weight.unpack(unpacked) if isinstance(weight, Packed) else weight.copy())
+        return np.asarray(gathered(weight).unpack(unpacked)) if isinstance(weight, Packed) else on_host(weight)
 
     return np.concatenate([dense(weight) for weight in parts])
 

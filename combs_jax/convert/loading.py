@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from combs_jax.convert import atomic, fit, hf, native, placement
@@ -16,6 +17,7 @@ from combs_jax.convert.builder import Plan, StoredTensor, plan
 from combs_jax.convert.config import resolve_config
 from combs_jax.convert.gguf.files import GgufSource, is_gguf, local_file, open_source
 from combs_jax.convert.hf_tokenizer import read_tokenizer
+from combs_jax.convert.placement import Destination, Form
 from combs_jax.convert.sources import Folder, read_json
 from combs_jax.errors import CombsError
 from combs_jax.params import ModelInfo, Params, weight_dtype
@@ -43,27 +45,28 @@ def _gguf_plan(source: GgufSource, tie_embeddings: bool | None = None) -> Plan:
     return read_plan(source, tie_embeddings)
 
 
-def _hf_plan(folder: Folder, dtype: np.dtype, device: Any, prefix: str | None, tie_embeddings: bool | None) -> Plan:
+def _check_room(spec: ArchSpec, forms: dict[str, Form], to: Destination, **details: Any) -> None:
+    fit.check_room(spec, nbytes(forms), min(to.devices, key=fit.room), share=to.share(spec, forms), **details)
+
+
+def _hf_plan(folder: Folder, dtype: np.dtype, to: Destination, prefix: str | None, tie_embeddings: bool | None) -> Plan:
     """Refuses before the download what the config alone shows to be too large. The head may turn out to be absent."""
     spec = hf.read_config(folder)[0]
     least = fit.model_bytes(dataclasses.replace(spec, head="tied"), dtype)
-    fit.check_room(spec, fit.model_bytes(spec, dtype), placement.actual_device(device), least=least)
+    _check_room(spec, fit.abstract_weights(spec, dtype), to, least=least)
     return plan(hf.read_checkpoint(folder), prefix, tie_embeddings)
 
 
-def _check_room(checked: Plan, forms: dict[str, placement.Form], device: Any) -> None:
-    kinds = {path: tensor.kind for path, tensor in checked.weights.items() if tensor.kind}
-    fit.check_room(checked.spec, nbytes(forms), placement.actual_device(device), kinds=kinds)
-
-
-def _load_saved(folder: Folder, manifest: native.Manifest, dtype: np.dtype | None, packed: bool, device: Any) -> Params:
+def _load_saved(
+    folder: Folder, manifest: native.Manifest, dtype: np.dtype | None, packed: bool, to: Destination
+) -> Params:
     checked = native.read_plan(folder, manifest)
     saved = {name: jnp.dtype(entry.type) for name, entry in manifest.arrays.items() if entry.type in native.FLOATS}
     kept = {name: own for name, own in saved.items() if dtype is None or name.endswith(native.FACTORS)}
     forms = placement.choose_forms(checked, saved["final_norm"] if dtype is None else dtype, packed, kept)
-    _check_room(checked, forms, device)
+    _check_room(checked.spec, forms, to, kinds=checked.kinds)
     native.fetch(folder, manifest)
-    weights = placement.place_tensors(checked, forms, device)
+    weights = placement.place_tensors(checked, forms, to)
     for path, scale in manifest.lora_scales.items():
         a, b = (weights.pop(path + suffix) for suffix in native.FACTORS)
         weights[path] = LowRank(weights[path], a, b, scale)
@@ -86,6 +89,7 @@ def load(
     dtype: DTypeLike | None = None,
     packed: bool | None = None,
     device: Any = None,
+    mesh: Mesh | None = None,
     revision: str | None = None,
     prefix: str | None = None,
     tie_embeddings: bool | None = None,
@@ -94,9 +98,10 @@ def load(
 
     `dtype=None` means bfloat16. `packed` says whether quantized weights stay so; by default they do, except on a CPU
     with room for them dense. For a folder saved with Orbax, both default to exactly what was saved. `prefix` names the
-    decoder within a larger checkpoint. `tie_embeddings` overrides the config's flag.
+    decoder within a larger checkpoint. `tie_embeddings` overrides the config's flag. `mesh`, with the axes "data" and
+    "model", splits the weights among its devices.
     """
-    dense = weight_dtype(dtype)
+    dense, to = weight_dtype(dtype), Destination.of(device, mesh)
     if packed not in (None, True, False):
         raise CombsError(f"packed must be True, False or None, not {packed!r}; quantize(params, kind) packs a model")
 
@@ -105,16 +110,16 @@ def load(
         if manifest and isinstance(found, Folder):
             if prefix is not None or tie_embeddings is not None:
                 raise CombsError(f"{source} holds one finished model, so prefix= and tie_embeddings= do not apply")
-            return _load_saved(found, manifest, None if dtype is None else dense, packed in (None, True), device)
+            return _load_saved(found, manifest, None if dtype is None else dense, packed in (None, True), to)
         if isinstance(found, Folder):
-            checked = _hf_plan(found, dense, device, prefix, tie_embeddings)
+            checked = _hf_plan(found, dense, to, prefix, tie_embeddings)
         elif prefix is not None:
             raise CombsError("a GGUF file holds one decoder, so prefix= does not apply")
         else:
             checked = _gguf_plan(found, tie_embeddings)
-        stays = placement.stays_packed(checked.spec, dense, device) if packed is None else packed
-        _check_room(checked, forms := placement.choose_forms(checked, dense, stays), device)
-        return Params.from_named(checked.spec, checked.info, placement.place_tensors(checked, forms, device))
+        stays = placement.stays_packed(checked, dense, to) if packed is None else packed
+        _check_room(checked.spec, forms := placement.choose_forms(checked, dense, stays), to, kinds=checked.kinds)
+        return Params.from_named(checked.spec, checked.info, placement.place_tensors(checked, forms, to))
 
     for _ in range(ATTEMPTS):  # tensors are opened by name, so a save in between would mix two models
         before = _identity(source)
@@ -144,7 +149,7 @@ def exact_dtype(source: Source, revision: str | None, packed: bool) -> str | Non
     elif manifest:
         checked = native.read_plan(found, manifest)
     else:
-        checked = _hf_plan(found, weight_dtype(None), None, None, None)
+        checked = _hf_plan(found, weight_dtype(None), Destination(None, None), None, None)
     tensors = sorted(checked.weights.values(), key=lambda tensor: math.prod(tensor.shape))
     if not packed and any(tensor.kind for tensor in tensors):
         return "float32"

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -23,6 +22,7 @@ from combs_jax.params import ModelInfo, Params, weight_table
 from combs_jax.progress import progress
 from combs_jax.quant import FORMATS, Packed
 from combs_jax.quant.blocks import BLOCKS, to_blocks
+from combs_jax.sharding.weights import gathered, on_host
 from combs_jax.spec import ArchSpec
 from combs_jax.text import Tokenizer
 from combs_jax.weights import LowRank, nbytes
@@ -51,10 +51,9 @@ class Manifest(NamedTuple):
     files: list[str]  # of all the parts
 
 
-def _on_host(weight: Any) -> np.ndarray:
-    # JAX keeps a host copy for as long as the array that was fetched lives, so fetch a short-lived one.
-    values = jax.tree.map(lambda array: np.asarray(array.copy()), weight)
-    return np.asarray(to_blocks(values)) if isinstance(values, Packed) else values
+def as_stored(weight: Any) -> np.ndarray:
+    """A weight on the host: its values, or its GGUF blocks."""
+    return on_host(to_blocks(gathered(weight)) if isinstance(weight, Packed) else weight)
 
 
 def write(params: Params, folder: Path, tokenizer: Tokenizer | None) -> None:
@@ -79,7 +78,7 @@ def write(params: Params, folder: Path, tokenizer: Tokenizer | None) -> None:
         entries[name] = Entry(part, kind, array.shape)._asdict()
     with progress("Saving", nbytes(arrays), "B") as bar:
         for part, names in parts.items():
-            orbax_store.write(folder / part, {name: _on_host(arrays[name]) for name in names})
+            orbax_store.write(folder / part, {name: as_stored(arrays[name]) for name in names})
             bar.update(nbytes([arrays[name] for name in names]))
     manifest = {
         "version": VERSION,

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -15,12 +14,13 @@ from combs_jax.evaluation.streaming import cut, fetched, items_by_pack, stream_s
 from combs_jax.kernels.matmul import contract
 from combs_jax.model.inputs import resolve_spec
 from combs_jax.params import Params
+from combs_jax.sharding.programs import program
 from combs_jax.text import Tokenizer
 
 POOLED_AT_ONCE = 128  # texts
 
 
-@jax.jit
+@program()
 def _sum_states(
     states: Float[Array, "tokens hidden"], places: Int[Array, " n"], owners: Int[Array, " n"]
 ) -> Float[Array, "texts hidden"]:
@@ -62,7 +62,7 @@ def sentence_embeddings(
     if not rows:
         return vectors
     counts = [len(ids) if pooling == "mean" else 1 for ids in rows]
-    plan, owners = plan_packs([spec], rows, counts), np.repeat(np.arange(len(rows)), counts)
+    plan, owners = plan_packs([params], rows, counts), np.repeat(np.arange(len(rows)), counts)
     for indices, sums in fetched(_queue_sums(params, plan, owners, progress)):
         vectors[indices] += sums[: len(indices)]
     vectors /= np.maximum(np.linalg.norm(vectors, axis=1), 1e-12)[:, None] if normalize else np.array(counts)[:, None]

@@ -1,14 +1,17 @@
 """Laying a job's tokens out in packs of one shape, so that one program runs them all. This is host work alone.
 
 Packs cut the trie into equal pieces. Between two packs the stores keep only the path from the root to the next node,
-at their front. So every prefix is computed once, and a sequence may be of any length.
+at their front. So every prefix is computed once, and a sequence may be of any length. On a mesh, each replica
+along `data` has a trie, and a row of the packs, to itself.
 """
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Int
 
@@ -16,7 +19,8 @@ from combs_jax.cache.store import Span, Tree, round_up
 from combs_jax.evaluation.trie import Trie, build_trie, sort_by_prefix
 from combs_jax.kernels.dispatch import has_kernels, on_cpu
 from combs_jax.model.api import bucket
-from combs_jax.spec import ArchSpec
+from combs_jax.params import Params
+from combs_jax.sharding.meshes import mesh_of, parts
 
 MOVED_AT_ONCE = 256  # slots
 PLAIN_ALLOWANCE = 1.05  # plain rows have the fastest attention, which is worth this many times the tokens
@@ -54,11 +58,11 @@ class Plan:
         return self.rows * self.length
 
 
-def pack_lengths() -> tuple[int, ...]:
+def pack_lengths(sharded: bool) -> tuple[int, ...]:
     """Few, since each is a program. Only the kernel skips other branches' keys, so without it packs are short."""
     if on_cpu():
         return 64, 512
-    return (256, 1024, 4096) if has_kernels() else (256, 1024)
+    return (256, 1024, 4096) if has_kernels() and not sharded else (256, 1024)
 
 
 def fitting(sizes: Sequence[int], total: float) -> int:
@@ -100,6 +104,36 @@ def _tree_packs(trie: Trie, length: int, slots: int) -> Iterator[Pack]:
         yield Pack(_moves(path), tokens, _span(len(path), len(new), tree), lengths)
 
 
+def _side_by_side(tries: Sequence[Trie], rows: int, length: int, slots: int) -> Iterator[Pack]:
+    """Packs with a row for each trie. Rows without one, and those whose trie has ended, are idle."""
+    nothing = np.zeros(0)
+    tokens, tree = filled(nothing, length)[None], Tree(*[filled(nothing, slots)[None]] * 2)  # type: ignore[arg-type]
+    idle, no_move = Pack([], tokens, _span(0, 0, tree), tokens), Move(filled(nothing, MOVED_AT_ONCE)[None], _span(0, 0))
+
+    def stacked(parts: Sequence[Any]) -> Any:
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+
+    each = [_tree_packs(trie, length, slots) for trie in tries] + [iter(())] * (rows - len(tries))
+    for packs in itertools.zip_longest(*each, fillvalue=idle):
+        moves = itertools.zip_longest(*(pack.moves for pack in packs), fillvalue=no_move)
+        yield Pack([*map(stacked, moves)], *stacked([pack[1:] for pack in packs]))
+
+
+def _forest(
+    sequences: Sequence[np.ndarray], shared: Sequence[int], wanted: Sequence[int], rows: int, length: int
+) -> tuple[list[Trie], list[np.ndarray]]:
+    """Up to `rows` tries of about equal size, and the places of each sorted sequence's wanted tokens."""
+    added = np.array([len(ids) for ids in sequences]) - shared
+    owners = np.minimum((added.cumsum() - added) * rows // added.sum(), rows - 1)
+    bounds = [*np.unique(owners, return_index=True)[1].tolist(), len(sequences)]
+    tries, places = [], list[np.ndarray]()
+    for row, (first, last) in enumerate(itertools.pairwise(bounds)):
+        trie, tails = build_trie(sequences[first:last], [0, *shared[first + 1 : last]], wanted[first:last])
+        tries.append(trie)
+        places += tails if rows == 1 else [nodes + (nodes // length * (rows - 1) + row) * length for nodes in tails]
+    return tries, places
+
+
 def _plain_packs(sequences: Sequence[np.ndarray], rows: int, length: int) -> Iterator[Pack]:
     for first in range(0, len(sequences), rows):
         batch, tokens = sequences[first : first + rows], np.zeros((rows, length), np.int32)
@@ -109,25 +143,26 @@ def _plain_packs(sequences: Sequence[np.ndarray], rows: int, length: int) -> Ite
         yield Pack([], tokens, Span(np.zeros_like(counts), counts), counts[:, None])  # type: ignore[arg-type]
 
 
-def _plain_shape(count: int, longest: int, budget: float) -> tuple[int, int] | None:
+def _plain_shape(count: int, longest: int, budget: float, usual: int, replicas: int) -> tuple[int, int] | None:
     """The shape of packs with a sequence in each row, if the sequences are long and fit in `budget` tokens."""
-    usual, length = pack_lengths()[-1], bucket(longest)
-    rows = min(max(1, 2 * usual // length), _power_of_two(count))
+    length = bucket(longest)
+    rows = replicas * min(max(1, 2 * usual // length), _power_of_two(-(-count // replicas)))
     return (rows, length) if usual // 8 <= length <= 4 * usual and round_up(count, rows) * length <= budget else None
 
 
-def plan_packs(specs: Sequence[ArchSpec], sequences: Sequence[np.ndarray], wanted: Sequence[int]) -> Plan:
-    """Packs in which models of these specs compute the states of each sequence's last `wanted` tokens.
+def plan_packs(models: Sequence[Params], sequences: Sequence[np.ndarray], wanted: Sequence[int]) -> Plan:
+    """Packs in which these models compute the states of each sequence's last `wanted` tokens.
 
     The sequences are int32, and not empty. Their order has no effect on the packs.
     """
-    ropes = dict.fromkeys(layer.rope for spec in specs for layer in spec.layers if layer.rope)
-    order, shared = sort_by_prefix(sequences, [rope for rope in ropes if rope.follows_length])
+    order, shared = sort_by_prefix(sequences, {rope for params in models for rope in params.spec.stretching_ropes})
     sequences, wanted = [sequences[i] for i in order], [wanted[i] for i in order]
     total, longest = sum(map(len, sequences)), max(map(len, sequences))
     nodes = total - sum(shared)
-    length = fitting(pack_lengths(), nodes)
-    shape = _plain_shape(len(order), longest, PLAIN_ALLOWANCE * round_up(nodes, length))
+    replicas, lengths = parts(mesh := mesh_of(models), "rows"), pack_lengths(mesh is not None)
+    length = fitting(lengths, nodes / replicas)
+    budget = PLAIN_ALLOWANCE * round_up(nodes, length * replicas)
+    shape = _plain_shape(len(order), longest, budget, lengths[-1], replicas)
     if shape and total <= PLAIN_ALLOWANCE * nodes:
         (rows, length), slots, tokens = shape, 0, total
         ends = [index * length + len(ids) for index, ids in enumerate(sequences)]
@@ -135,7 +170,7 @@ def plan_packs(specs: Sequence[ArchSpec], sequences: Sequence[np.ndarray], wante
         packs = functools.partial(_plain_packs, sequences, rows, length)
     else:
         room = bucket(longest) if longest > 4096 else max(_power_of_two(longest), min(2 * length, 4096))
-        rows, slots, tokens = 1, round_up(room + length), nodes
-        trie, tails = build_trie(sequences, shared, wanted)
-        packs = functools.partial(_tree_packs, trie, length, slots)
+        tries, tails = _forest(sequences, shared, wanted, replicas, length)
+        rows, slots, tokens = replicas, round_up(room + length), sum(len(trie.tokens) for trie in tries)
+        packs = functools.partial(_side_by_side, tries, rows, length, slots)
     return Plan(packs, rows, length, slots, tokens, np.concatenate([tails[rank] for rank in np.argsort(order)]))

@@ -1,7 +1,6 @@
 """Running a plan's packs, with the host always ahead of the device."""
 
 import collections
-import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -16,12 +15,13 @@ from combs_jax.evaluation.packs import Move, Plan
 from combs_jax.model.decoder import look_up, run_layers
 from combs_jax.params import Params
 from combs_jax.progress import progress
+from combs_jax.sharding.programs import program
 
 Label = TypeVar("Label")
 UNFETCHED = 32  # results that stay on the device, so that fetching one does not leave it idle
 
 
-@functools.partial(jax.jit, donate_argnames="stores")
+@program(donate_argnames="stores")
 def _run_pack(
     params: Params, stores: tuple[Store, ...], tokens: Int[Array, "rows length"], span: Span, rope_lengths: Array
 ) -> tuple[Float[Array, "tokens hidden"], tuple[Store, ...]]:
@@ -29,11 +29,10 @@ def _run_pack(
     return states.reshape(-1, states.shape[-1]), stores
 
 
-@functools.partial(jax.jit, donate_argnames="stores")
+@program(donate_argnames="stores")
 def _move_slots(stores: tuple[Store, ...], move: Move) -> tuple[Store, ...]:
     def moved(store: Store) -> Store:
-        rows, slots = store.locate(move.span, move.sources)  # type: ignore[arg-type]
-        kv = store.data[rows, :, :, slots]
+        kv = store.pick(store.data, move.span, move.sources)  # type: ignore[arg-type]
         store, kv = lax.optimization_barrier((store, kv))  # read first, so that the write can be in place
         return store.write(move.span, kv)
 

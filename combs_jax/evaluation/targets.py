@@ -1,10 +1,8 @@
 """Running the head at scored tokens alone, a few rows of logits at a time."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import jax
 import numpy as np
 from jaxtyping import Array, Int
 
@@ -14,6 +12,7 @@ from combs_jax.kernels.dispatch import on_cpu
 from combs_jax.model.decoder import head
 from combs_jax.model.logprobs import head_rows, pick_logprobs
 from combs_jax.params import Params
+from combs_jax.sharding.programs import program
 
 TARGETS_PER_ROW = 8  # on average, at most: one row of logits serves every choice that follows the same prefix
 
@@ -28,7 +27,7 @@ class Passage(NamedTuple):
     scored: int
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@program(static_argnums=0)
 def _run_head(
     measure: Measure, models: Sequence[Params], states: Sequence[Array], places: Array, rows: Array, targets: Array
 ) -> tuple[Array, ...]:
@@ -55,7 +54,7 @@ def measure_targets(
 ) -> list[np.ndarray]:
     """Each of `measure`'s results for every scored token, passage after passage. Each passage must have one."""
     inputs, counts = [ids[:-1] for ids, _ in passages], [scored for _, scored in passages]
-    plan = plan_packs([params.spec for params in models], inputs, counts)
+    plan = plan_packs(models, inputs, counts)
     targets = np.concatenate([ids[-scored:] for ids, scored in passages])
     columns: list[np.ndarray] = []
     for items, results in fetched(_queue_heads(measure, models, plan, targets, progress)):

@@ -1,12 +1,13 @@
 """Finding shared prefixes: token sequences as one trie, in depth-first order."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
+from combs_jax.cache.prefixes import common_prefix, frequency_class
 from combs_jax.spec import Rope
 
 
@@ -19,30 +20,15 @@ class Trie(NamedTuple):
     lengths: Int[np.ndarray, " nodes"]  # of one sequence through the node; the others have the same RoPE frequencies
 
 
-def _frequency_class(ropes: Sequence[Rope], length: int) -> tuple[int, ...]:
-    """Equal for two lengths at which length-dependent RoPE has the same frequencies."""
-    return tuple(
-        length > rope.original_length if rope.kind == "longrope" else max(length, rope.original_length)
-        for rope in ropes
-    )
-
-
-def _common_length(a: np.ndarray, b: np.ndarray) -> int:
-    length = min(len(a), len(b))
-    differ = a[:length] != b[:length]
-    first = int(differ.argmax())
-    return first if differ[first] else length
-
-
-def sort_by_prefix(sequences: Sequence[np.ndarray], ropes: Sequence[Rope]) -> tuple[list[int], list[int]]:
+def sort_by_prefix(sequences: Sequence[np.ndarray], ropes: Collection[Rope]) -> tuple[list[int], list[int]]:
     """A depth-first order of the sequences, and how many tokens each shares with the one before it in that order.
 
     `ropes` are those that follow a row's length: a prefix is shared only where they rotate it alike.
     """
-    keys = [(_frequency_class(ropes, len(ids)), ids.tobytes()) for ids in sequences]
+    keys = [(frequency_class(ropes, len(ids)), ids.tobytes()) for ids in sequences]
     order = sorted(range(len(keys)), key=keys.__getitem__)
     shared = [
-        _common_length(sequences[a], sequences[b]) if keys[a][0] == keys[b][0] else 0
+        common_prefix(sequences[a], sequences[b]) if keys[a][0] == keys[b][0] else 0
         for a, b in itertools.pairwise(order)
     ]
     return order, [0, *shared]

@@ -11,8 +11,10 @@ from combs_jax.cache.store import PAGE, round_up
 from combs_jax.errors import CombsError
 from combs_jax.generation.requests import Request, reusable
 from combs_jax.kernels.dispatch import on_cpu
-from combs_jax.memory import free_bytes
+from combs_jax.memory import free_bytes, sharers
 from combs_jax.params import Params
+from combs_jax.sharding.hosts import from_each_process
+from combs_jax.sharding.meshes import mesh_of, parts
 from combs_jax.weights import format_bytes
 
 SHORTEST_CACHE = 1024  # attention costs what is filled, so short calls may as well share one size
@@ -88,11 +90,18 @@ def _pass_shape(lengths: np.ndarray, lanes: int, rings: bool, most: int) -> tupl
 
 
 class _Memory:
-    """What a cache costs, and what there is for it."""
+    """What a cache costs on each device, and what there is for it."""
 
     def __init__(self, models: tuple[Params, ...], dtype: np.dtype, free: int, max_len: int, rings: bool) -> None:
+        mesh = mesh_of(models)
         layers = [(params.spec, layer.window) for params in models for layer in params.spec.layers]
-        sizes = [(slot_bytes(spec, dtype), rings and ring_size(window, max_len)) for spec, window in layers]
+        sizes = [
+            (
+                slot_bytes(spec, dtype) // parts(mesh, "kv_heads", spec.num_kv_heads),
+                rings and ring_size(window, max_len),
+            )
+            for spec, window in layers
+        ]
         self.free, self.max_len, self.rings = free, max_len, any(ring for _, ring in sizes)
         self.slot = sum(size for size, ring in sizes if not ring)
         self.row = sum(size * ring for size, ring in sizes if ring)
@@ -124,6 +133,11 @@ def _fitted(
     return 0, 0, 0
 
 
+def _free_on_each_device(params: Params) -> int:
+    devices = list(params.final_norm.sharding.addressable_devices)
+    return min(from_each_process(mesh_of(params), min(map(free_bytes, devices)) // sharers(devices)))
+
+
 def make_plan(
     models: tuple[Params, ...],
     requests: list[Request],
@@ -142,7 +156,7 @@ def make_plan(
     max_len = max(_doubled(longest.end), SHORTEST_CACHE)
     lanes = min(_doubled(len(requests)), batch_size or max(pace.lanes // _doubled(guesses + 1), 1))
 
-    free = int(min(map(free_bytes, models[0].final_norm.sharding.addressable_devices)) * pace.memory_share)
+    free = int(_free_on_each_device(models[0]) * pace.memory_share)
     # Activations of a pass, and of a step with its sampling. Smaller passes and batches leave most to the cache.
     per_token, per_lane = 16 * (spec.intermediate_size + 2 * spec.hidden_size), 24 * (spec.vocab_size + max_len)
     most = min(pace.pass_tokens, max(_doubled(free // 4 // per_token + 1) // 2, PIECES[0]))

@@ -20,6 +20,7 @@ from combs_jax.generation.sampling import BROKEN, History, Sampling, choose
 from combs_jax.kernels.dispatch import on_cpu
 from combs_jax.model.decoder import head, look_up, run_layers
 from combs_jax.params import Params
+from combs_jax.sharding.programs import program
 
 Stores: TypeAlias = tuple[Store, ...]
 
@@ -77,7 +78,7 @@ def _run(params: Params, stores: Stores, tokens: Array, span: Span, rope_lengths
     return run_layers(params, params.spec, x, stores, span, rope_lengths)
 
 
-@functools.partial(jax.jit, donate_argnames="stores")
+@program(donate_argnames="stores")
 def prefill(
     params: Params, stores: Stores, tokens: Int[Array, "rows piece"], span: Span, rope_lengths: Int[Array, " rows"]
 ) -> Stores:
@@ -160,7 +161,7 @@ class _Stepper:
         return lax.while_loop(lambda state: goes_on(state) & promising(state), checked, state)
 
 
-@functools.partial(jax.jit, static_argnames="mode", donate_argnames="stores")
+@program(static_argnames="mode", donate_argnames="stores")
 def decode(
     models: tuple[Params, ...],
     stores: tuple[Stores, ...],

@@ -10,10 +10,13 @@ from typing import Any
 import numpy as np
 
 from combs_jax.cache.pages import pages_for
+from combs_jax.cache.prefixes import common_prefix, frequency_class
 from combs_jax.cache.store import PAGE
 from combs_jax.errors import CombsError, whole_number
 from combs_jax.model.inputs import check_ids, token_array
 from combs_jax.params import Params
+from combs_jax.sharding.hosts import from_each_process
+from combs_jax.sharding.meshes import mesh_of
 from combs_jax.spec import Rope
 from combs_jax.text import Tokenizer
 
@@ -44,14 +47,7 @@ class Request:
     @property
     def frequencies(self) -> int:
         """A number that two requests have in common if their contexts are rotated alike."""
-        stretched = [rope for rope in self.ropes if len(self.ids) > rope.original_length]
-        return len(self.ids) if any(rope.kind == "dynamic" for rope in stretched) else -len(stretched)
-
-
-def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
-    size = min(len(a), len(b))
-    differing = np.flatnonzero(a[:size] != b[:size])
-    return int(differing[0]) if len(differing) else size
+        return frequency_class(self.ropes, len(self.ids))
 
 
 def reusable(earlier: Request, request: Request) -> int:
@@ -112,9 +108,10 @@ def make_requests(params: Params, rows: list[np.ndarray], max_new_tokens: Any, n
         raise CombsError(f"max_new_tokens must be one number, or one for each of the {len(rows)} prompts")
     if len(rows) * (n := whole_number("n", n, 1)) > MAX_SEQUENCES:
         raise CombsError(f"one call generates at most {MAX_SEQUENCES:,} sequences, not {len(rows) * n:,}; split it")
-    seed = secrets.randbits(64) if seed is None else whole_number("seed", seed, 0, 2**64 - 1)
+    if seed is None:
+        seed = from_each_process(mesh_of(params), secrets.randbits(64))[0]
+    seed = whole_number("seed", seed, 0, 2**64 - 1)
     requests, context = [], params.info.context_length
-    ropes = frozenset(layer.rope for layer in params.spec.layers if layer.rope and layer.rope.follows_length)
     repeats: Counter[bytes] = Counter()
     for index, (ids, budget) in enumerate(zip(rows, budgets, strict=True)):
         end = len(ids) + whole_number("max_new_tokens", budget, 0)
@@ -127,7 +124,7 @@ def make_requests(params: Params, rows: list[np.ndarray], max_new_tokens: Any, n
         digest = hashlib.sha256(ids.astype("<i4").tobytes()).digest()
         for sample in range(n):
             words = np.frombuffer(hashlib.sha256(digest + f"{seed} {repeats[digest]}".encode()).digest(), "<u4", 2)
-            requests.append(Request(index, sample, ids, len(ids), end, words, ropes))
+            requests.append(Request(index, sample, ids, len(ids), end, words, params.spec.stretching_ropes))
             repeats[digest] += 1
     return requests
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from combs_jax.cache.edit import copy_pages
+from combs_jax.cache.prefixes import common_prefix
 from combs_jax.cache.state import empty_cache
 from combs_jax.cache.store import Span, round_up
 from combs_jax.errors import CombsError
@@ -16,7 +17,7 @@ from combs_jax.generation import programs
 from combs_jax.generation.places import Place, Places
 from combs_jax.generation.plan import Pace, Plan, pass_for_one
 from combs_jax.generation.programs import Harvest, Lanes, Mode, Orders, Stores
-from combs_jax.generation.requests import Request, common_prefix
+from combs_jax.generation.requests import Request
 from combs_jax.generation.sampling import BROKEN, Sampling
 from combs_jax.generation.transcript import Generation, Reading, Transcript
 from combs_jax.params import Params
@@ -68,7 +69,9 @@ class Scheduler:
         self.plan, self.held = self._resume(plan, requests[0]) if prompt_cache else (plan, 0)
         self.places = Places(self.plan, job.models[0].spec.longrope_boundary)
         self.stores = self.stores or tuple(
-            empty_cache(one.final_norm, one.spec, plan.rows, plan.max_len, plan.pool, job.dtype, plan.rings).layers
+            empty_cache(
+                one.final_norm, one.spec, plan.rows, plan.max_len, plan.pool, job.dtype, plan.rings, True
+            ).layers
             for one in job.models
         )
         self.lanes = self._beside_params(self._no_lanes(plan.lanes))

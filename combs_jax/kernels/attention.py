@@ -61,7 +61,7 @@ def _attend(q: Array, store: Store, span: Span, *, scoring: Scoring, differentia
     (batch, length, heads, dim), kv_heads, capacity = q.shape, store.data.shape[1], store.capacity(span)
     block_q, block_k = _block_sizes(batch * heads, length, capacity)
     blocks, end = -(-capacity // block_k), span.start + span.count
-    dtype = jnp.float32 if on_cpu() else q.dtype  # a CPU has no fast batched product in bfloat16
+    dtype = jnp.float32 if on_cpu() and block_q < 64 else q.dtype  # on a CPU, small bfloat16 products are slow
 
     def attend_block(q: Array, offset: Array | int) -> Array:
         queries = span.slots(block_q) + offset

@@ -8,6 +8,8 @@ from typing import Any
 import jax
 from jax import lax
 
+from combs_jax.sharding.programs import current_mesh
+
 _PLAIN = jax.make_user_context(default_value=False)  # part of jit's cache key
 
 
@@ -26,14 +28,19 @@ def _chip() -> str | None:
     return getattr(device, "compute_capability", None) if "cuda" in device.client.platform_version.lower() else None
 
 
+def _allowed() -> bool:
+    """The compiler cannot split a kernel among devices."""
+    return not _PLAIN.value and current_mesh() is None
+
+
 def has_kernels() -> bool:
     """Whether to use the kernels: only on the chip, and from the JAX release, on which they were checked."""
-    return not _PLAIN.value and _chip() == "9.0" and jax.__version_info__ >= (0, 11, 2)
+    return _allowed() and _chip() == "9.0" and jax.__version_info__ >= (0, 11, 2)
 
 
 def has_cudnn() -> bool:
     """Whether cuDNN has flash attention for this chip: Ampere, Ada and Hopper."""
-    return not _PLAIN.value and _chip() in ("8.0", "8.6", "8.9", "9.0")
+    return _allowed() and _chip() in ("8.0", "8.6", "8.9", "9.0")
 
 
 def when_differentiated(fast: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,6 +12,8 @@ from jaxtyping import Array, Float
 
 from combs_jax.kernels.dispatch import has_kernels, on_cpu, with_twin
 from combs_jax.quant import Packed
+from combs_jax.sharding.meshes import parts
+from combs_jax.sharding.programs import current_mesh
 
 UNPACKED_AT_ONCE = 2**27  # weights; a larger packed matrix, which only a head is, is multiplied in parts
 
@@ -79,7 +81,8 @@ _zero_from.def_vmap(lambda size, batched, values: (_zero_from(values[0]), False)
 
 def _in_turn(x: Array, w: Packed, earlier: list[Array]) -> tuple[Array, Packed, list[Array]]:
     """Ties weights to the activations, or XLA would unpack every layer before the first one runs."""
-    if on_cpu() and jax.__version_info__ < (0, 11):  # the barrier has no effect there, so the tie must be real
+    # The barrier has no effect on a CPU before JAX 0.11, so the tie must be real. On a mesh it would cost a message.
+    if on_cpu() and jax.__version_info__ < (0, 11) and current_mesh() is None:
         zero = _zero_from(lax.stop_gradient(x[0, 0]))
         w = dataclasses.replace(w, planes=tuple(plane ^ zero for plane in w.planes))
     return lax.optimization_barrier((x, w, earlier))
@@ -89,11 +92,11 @@ def _packed_matmul(x: Array, w: Packed, dtype: DTypeLike) -> Array:
     out, width = w.shape
     if x.shape[0] == 1 and not on_cpu():  # XLA fuses unpacking into a reduction, though not into a product
         return jax.checkpoint(lambda x, w: (w.unpack() * x).sum(-1))(x.astype(jnp.float32), w)[None].astype(dtype)
-    step = max(1, UNPACKED_AT_ONCE // width)
-    parts: list[Array] = []
+    step = out if parts(current_mesh(), "vocab", out) > 1 else max(1, UNPACKED_AT_ONCE // width)  # in parts already
+    results: list[Array] = []
     # The backward pass unpacks again, rather than keep every layer unpacked.
     product = jax.checkpoint(lambda x, part: matmul(x, part.unpack(x.dtype), dtype))
     for first in range(0, out, step):
-        x, part, parts = _in_turn(x, w[first : first + step], parts)
-        parts.append(product(x, part))
-    return jnp.concatenate(parts, axis=1)
+        x, part, results = _in_turn(x, w[first : first + step], results)
+        results.append(product(x, part))
+    return jnp.concatenate(results, axis=1)

@@ -1,7 +1,6 @@
 """The public model functions: checks, length buckets and compiled programs around `step`."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -15,6 +14,7 @@ from combs_jax.model import inputs as checks
 from combs_jax.model.decoder import head, look_up
 from combs_jax.model.step import Output, poisoned, step
 from combs_jax.params import Params
+from combs_jax.sharding.programs import Program, program
 from combs_jax.spec import ArchSpec
 from combs_jax.tracing import is_tracing
 
@@ -23,9 +23,13 @@ Ids: TypeAlias = Any  # nested lists, a NumPy array or a JAX array
 BUCKETS = (1, 16, 32, 64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
 CHUNK_TOKENS = 16384  # over all rows: a longer input goes through a cache in chunks, which bounds its activations
 
-_step = jax.jit(step, static_argnames=("spec", "output"))
-_step_in_place = jax.jit(step, static_argnames=("spec", "output"), donate_argnames="cache")
-_copy = jax.jit(functools.partial(jax.tree.map, jnp.copy))
+_step = Program(step, static_argnames=("spec", "output"))
+_step_in_place = Program(step, static_argnames=("spec", "output"), donate_argnames="cache")
+
+
+@program()
+def _copy(cache: Cache) -> Cache:
+    return jax.tree.map(jnp.copy, cache)
 
 
 def bucket(length: int) -> int:
@@ -58,7 +62,7 @@ def _run_chunks(
 ) -> tuple[Array, Cache | None]:
     """Runs checked inputs at bucketed lengths, and uses up the cache."""
     batch, length = mask.shape
-    if length > 1 and cache and cache.rope_lengths is None and spec.follows_length:
+    if length > 1 and cache and cache.rope_lengths is None and spec.stretching_ropes:
         # Every chunk must see the length of the whole call, and may then cross longrope's boundary.
         pinned = dataclasses.replace(cache, rope_lengths=cache.lengths + mask.sum(1, dtype=np.int32))
         result, cache = _run_chunks(params, inputs, mask, pinned, spec, output)
@@ -173,7 +177,7 @@ def hidden_states(
     return _call("hidden", ("batch", "seq"), params, tokens, cache, spec, mask, embeds, donate)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@program(static_argnums=1)
 def _embed(params: Params, spec: ArchSpec, tokens: Array) -> Array:
     return poisoned(look_up(params, spec, tokens), checks.outside_vocabulary(tokens, spec))
 
@@ -186,7 +190,7 @@ def embed(params: Params, tokens: Ids, *, spec: ArchSpec | None = None) -> Float
     return _embed(params, spec, tokens)
 
 
-_unembed = jax.jit(head, static_argnums=1)
+_unembed = Program(head, static_argnums=1)
 
 
 def unembed(

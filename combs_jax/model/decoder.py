@@ -18,13 +18,17 @@ from combs_jax.model.rope import rotation
 from combs_jax.model.taps import WEIGHTS, Taps, check_rows, explicit_attention
 from combs_jax.params import Params, layer_table
 from combs_jax.quant import Packed
+from combs_jax.sharding.programs import by_rows, from_vocabulary
 from combs_jax.spec import ArchSpec
 
 
 def look_up(params: Params, spec: ArchSpec, tokens: Int[Array, "*shape"]) -> Float[Array, "*shape hidden"]:
     """The scaled embeddings of valid token ids."""
-    rows = params.embed[tokens]  # type: ignore[index]
-    return (rows.unpack() if isinstance(rows, Packed) else rows.astype(jnp.float32)) * spec.embed_scale
+
+    def rows_of(table: Array | Packed, ids: Array) -> Array:
+        return rows.unpack() if isinstance(rows := table[ids], Packed) else rows.astype(jnp.float32)
+
+    return from_vocabulary(rows_of, params.embed, tokens) * spec.embed_scale
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))  # layers that are alike are traced and lowered once
@@ -48,8 +52,9 @@ def _layer(
 
     def join(x: Array, branch: Array, out: str, name: str) -> Array:
         if not spec.post_norms and spec.residual_scale == 1 and name not in taps:
-            return project.one(branch, out, onto=x)
-        return x + tap(name, spec.residual_scale * rms_norm(spec, project.one(branch, out), w.get(f"{name}_norm")))
+            return by_rows(project.one(branch, out, onto=x))
+        y = rms_norm(spec, by_rows(project.one(branch, out)), w.get(f"{name}_norm"))
+        return x + tap(name, spec.residual_scale * y)
 
     with jax.named_scope("attention"):
         q, k, v = project.many(x, ("q", "k", "v"), "attn_norm")
@@ -84,7 +89,7 @@ def run_and_capture(
     turns = {rope: rope and rotation(rope, positions, rope_lengths) for rope in ropes}
     taps = Taps(params.patches or {}, positions, slots < (span.start + span.count)[:, None], names)
     run, written, seen = _recomputed_layer if params.remat else _layer, [], dict[str, Array]()
-    x = taps.apply(seen, "embed", x)
+    x = taps.apply(seen, "embed", by_rows(x))
     for index, layer in enumerate(spec.layers):
         w = {name: params.layers[index][name] for name in layer_table(spec)}  # another spec may leave some out
         store, prefix = stores[index] if stores else None, f"layers.{index}."
@@ -119,5 +124,7 @@ def head(params: Params, spec: ArchSpec, states: Float[Array, "*shape hidden"]) 
     bias = params.head_bias if "head" in spec.biases else None
     weights = {"head": params.embed if spec.head == "tied" else params.head, "head_bias": bias}
     with jax.named_scope("head"):
-        logits = Projections(spec, weights, params.dtype).one(states, "head") * spec.logit_scale
+        logits = (
+            by_rows(Projections(spec, weights, params.dtype).one(by_rows(states), "head"), "vocab") * spec.logit_scale
+        )
         return logits if spec.logit_softcap is None else jnp.tanh(logits / spec.logit_softcap) * spec.logit_softcap

@@ -1,7 +1,5 @@
 """Rounding a dense matrix to the types that need no search, by llama.cpp's rules."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -11,7 +9,6 @@ from combs_jax.quant.packed import FORMATS, Packed
 SIMPLE_KINDS = tuple(kind for kind, form in FORMATS.items() if not form.two_level)
 
 
-@functools.partial(jax.jit, static_argnames="kind")
 def round_to(matrix: Float[Array, "out width"], kind: str) -> Packed:
     form, rows = FORMATS[kind], matrix.shape[0]
     groups, top = matrix.astype(jnp.float32).reshape(rows, -1, form.group), 2 ** sum(form.planes) - 1

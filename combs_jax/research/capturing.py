@@ -1,7 +1,6 @@
 """Capturing activations, and finding them again by position in another run."""
 
 import dataclasses
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,6 +19,7 @@ from combs_jax.model.step import Output, step_and_capture
 from combs_jax.model.taps import KEYS, WEIGHTS, site_names
 from combs_jax.params import Params
 from combs_jax.research.arguments import bucketed, checked_inputs, expand
+from combs_jax.sharding.programs import program
 from combs_jax.spec import ArchSpec
 from combs_jax.tracing import is_tracing
 from combs_jax.weights import format_bytes, nbytes
@@ -80,7 +80,7 @@ def _indices(values: Any, name: str) -> Any:
     return array.reshape(-1).astype(np.int32)
 
 
-@jax.jit
+@program()
 def _choose(positions: Int[Array, "batch seq"], wanted: Int[Array, " n"]) -> tuple[Array, Array]:
     """Which tokens stand at one of the wanted positions, and which of those positions some token has."""
     wanted, positions = wanted[None, None], positions[:, :, None]
@@ -106,7 +106,7 @@ def _by_key(weights: Array, keys: Int[Array, "batch seq stored"], key_positions:
     return jax.vmap(row)(weights, jnp.where(found, columns, key_positions.shape[1])).swapaxes(1, 2)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@program(static_argnums=(4, 5, 6))
 def _capture(
     params: Params,
     inputs: Array,

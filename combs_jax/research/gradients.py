@@ -1,10 +1,8 @@
 """The next-token loss, and trading time for memory in the backward pass."""
 
 import dataclasses
-import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -16,6 +14,7 @@ from combs_jax.model.logprobs import token_logprobs
 from combs_jax.model.step import step
 from combs_jax.params import Params
 from combs_jax.research.arguments import bucketed, checked_inputs
+from combs_jax.sharding.programs import program
 from combs_jax.spec import ArchSpec
 from combs_jax.tracing import is_tracing
 
@@ -26,7 +25,7 @@ def remat(params: Params, enabled: bool = True) -> Params:
     return dataclasses.replace(params, remat=bool(enabled))
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@program(static_argnums=1)
 def _loss(params: Params, spec: ArchSpec, tokens: Array, mask: Array, weights: Array) -> Array:
     states, _ = step(params, tokens, mask, None, spec=spec, output="hidden")
     # At a padded column `step` repeats the state of the last real token, which is the one that predicts the next.

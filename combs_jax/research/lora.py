@@ -17,6 +17,8 @@ from combs_jax.model.inputs import resolve_spec
 from combs_jax.params import Params
 from combs_jax.quant import Packed
 from combs_jax.research.arguments import expand
+from combs_jax.sharding.programs import program
+from combs_jax.sharding.weights import remade
 from combs_jax.spec import PROJECTIONS, ArchSpec
 from combs_jax.weights import LowRank
 
@@ -52,7 +54,7 @@ def attach(params: Params, factors: Mapping[str, tuple[Array, Array, float]]) ->
                 f"{path} holds a LoRA adapter already; call merge_lora first, or start from the base model"
             )
         adapted[path] = LowRank(base, *parts)
-    return params.with_weights(adapted)
+    return remade(params, adapted.items())
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -108,7 +110,7 @@ def with_factors(params: Params, factors: Mapping[str, Mapping[str, Array]]) -> 
     return params.with_weights(changed)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@program(static_argnums=1)
 def _merged(w: LowRank, dtype: np.dtype) -> Array:
     base = w.base.unpack() if isinstance(w.base, Packed) else w.base.astype(jnp.float32)
     return (base + w.scale * contract("or,ri->oi", w.b, w.a)).astype(dtype)
@@ -116,4 +118,4 @@ def _merged(w: LowRank, dtype: np.dtype) -> Array:
 
 def merge_lora(params: Params) -> Params:
     """Params with the adapter added into the weights. Those weights become dense, in the params' dtype."""
-    return params.with_weights({path: _merged(w, params.dtype) for path, w in adapters(params).items()})
+    return remade(params, ((path, _merged(w, params.dtype)) for path, w in adapters(params).items()))

@@ -83,7 +83,17 @@ def test_both_spellings_of_rope():
         ("qwen2", {"use_sliding_window": True, "num_hidden_layers": 30}),
         ("gemma", {"hidden_act": "gelu"}),
         ("gemma3_text", {"rope_theta": 9.0, "rope_local_base_freq": 7.0, "sliding_window_pattern": 3}),
-        ("phi3", {"rope_scaling": {"type": "su", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}}),
+        (
+            "phi3",
+            {
+                "rope_scaling": {
+                    "type": "su",
+                    "short_factor": [1.0] * 48,
+                    "long_factor": [2.0] * 48,
+                    "original_max_position_embeddings": 4096,
+                }
+            },
+        ),
     ],
 )
 def test_a_config_means_what_transformers_makes_of_it(model_type, config):

@@ -9,7 +9,7 @@ from tests.support import random_tokens
 
 def plan_for(sequences, wanted=None):
     rows = [np.array(ids, np.int32) for ids in sequences]
-    return packs.plan_packs([tiny_model().spec], rows, wanted or [len(ids) for ids in rows])
+    return packs.plan_packs([tiny_model()], rows, wanted or [len(ids) for ids in rows])
 
 
 def visible_prefixes(plan):
@@ -29,7 +29,7 @@ def visible_prefixes(plan):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_each_prefix_is_computed_once_and_sees_just_itself(seed, monkeypatch):
-    monkeypatch.setattr(packs, "pack_lengths", lambda: (16,))
+    monkeypatch.setattr(packs, "pack_lengths", lambda sharded: (16,))
     monkeypatch.setattr(packs, "MOVED_AT_ONCE", 3)
     rng, sequences = np.random.default_rng(seed), [[0]]
     for _ in range(30):
@@ -48,7 +48,7 @@ def test_only_the_last_pack_has_padding():
 
 
 def test_long_unshared_sequences_of_one_length_take_plain_rows(monkeypatch):
-    monkeypatch.setattr(packs, "pack_lengths", lambda: (256, 1024, 4096))
+    monkeypatch.setattr(packs, "pack_lengths", lambda sharded: (256, 1024, 4096))
     tokens = random_tokens((4, 2047))
     tokens[:, 0] = 1
     plan = plan_for(tokens)

@@ -7,16 +7,16 @@ import combs_jax as cj
 from combs_jax.evaluation import targets
 from combs_jax.params import ModelInfo
 from tests.evaluation.support import alone, expected, few_shot_pairs, tiny_model, tiny_tokenizer
-from tests.support import Compiles, from_hf, hf_logits, log_softmax, random_tokens, tiny_hf, tiny_params
+from tests.support import Compiles, from_hf, hf_logits, log_softmax, random_tokens, relative_error, tiny_hf, tiny_params
 
 
-def check(params, pairs, tolerance=1e-4):
+def check(params, pairs):
     scores = cj.score(params, pairs)
     for pair, got in zip(pairs, scores, strict=True):
         logprobs, greedy = expected(params, *pair)
-        np.testing.assert_allclose(got.token_logprobs, logprobs, atol=tolerance)
+        np.testing.assert_allclose(got.token_logprobs, logprobs, atol=1e-4)
         assert got.logprob == pytest.approx(sum(got.token_logprobs))
-        assert got.is_greedy == greedy or tolerance > 1e-4
+        assert got.is_greedy == greedy
     return scores
 
 
@@ -32,8 +32,17 @@ def test_plain_rows():
     check(tiny_model(), [(ids[:3], ids[3 : 510 - row]) for row, ids in enumerate(random_tokens((4, 512)).tolist())])
 
 
-def test_bfloat16():
-    check(tiny_params(dtype="bfloat16"), few_shot_pairs(), tolerance=0.15)
+def test_bfloat16_is_no_farther_from_float32_than_transformers_own():
+    model, pairs = tiny_hf("mistral", sliding_window=6).bfloat16(), few_shot_pairs(block=20, questions=8)
+
+    def theirs():
+        rows = [(log_softmax(hf_logits(model, [a + b])[0, len(a) - 1 : -1]), b) for a, b in pairs]
+        return np.concatenate([logprobs[range(len(b)), b] for logprobs, b in rows])
+
+    ours = np.concatenate([result.token_logprobs for result in cj.score(from_hf(model, dtype="bfloat16"), pairs)])
+    narrow = theirs()
+    model.float()
+    assert 0 < relative_error(ours, theirs()) <= relative_error(narrow, theirs())
 
 
 def test_against_transformers():

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import gguf
-import jax
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType, LlamaFileType
 
@@ -14,11 +13,11 @@ from combs_jax.convert.gguf.architectures import ARCHITECTURES, Architecture, la
 from combs_jax.convert.gguf.keys_export import describe
 from combs_jax.convert.gguf.reader import FLOATS
 from combs_jax.convert.gguf.vocabulary_export import tokenizer_keys
+from combs_jax.convert.native import as_stored
 from combs_jax.errors import CombsError
 from combs_jax.params import Params
 from combs_jax.progress import progress
 from combs_jax.quant import Packed
-from combs_jax.quant.blocks import to_blocks
 from combs_jax.spec import ArchSpec
 from combs_jax.text import Tokenizer
 from combs_jax.weights import LowRank
@@ -46,7 +45,7 @@ def _file_type(types: list[GGMLQuantizationType]) -> int:
 
 
 def _stored(weight: Any, path: str, spec: ArchSpec, architecture: Architecture) -> np.ndarray:
-    values = jax.device_get(to_blocks(weight) if isinstance(weight, Packed) else weight)
+    values = as_stored(weight)
     if values.ndim == 1:
         values = values.astype(np.float32) + (spec.norm_offset if path.endswith("norm") else 0)
     return np.ascontiguousarray(reorder_rows(values, path, spec, architecture, to_file=True)).view(np.uint8)

@@ -257,11 +257,9 @@ def applies(operands: Operands, fused: Fused) -> bool:
 def products(operands: Operands, fused: Fused, tiling: Tiling | None = None) -> list[Array]:
     """The float32 product with each weight; or, with a gate, `[gate(x @ w0.T) * (x @ w1.T)]` in bfloat16."""
     (rows, width), weights = operands.x.shape, operands.weights
-    if rows > ROWS_AT_ONCE:
-        x, onto, halves = operands.x, operands.onto, (slice(rows // 2), slice(rows // 2, None))
-        parts = [
-            products(operands._replace(x=x[half], onto=None if onto is None else onto[half]), fused) for half in halves
-        ]
+    if rows > ROWS_AT_ONCE:  # XLA passes a slice without copying it, and a cut elsewhere could leave it unaligned
+        x, onto, cuts = operands.x, operands.onto, (slice(ROWS_AT_ONCE), slice(ROWS_AT_ONCE, None))
+        parts = [products(operands._replace(x=x[cut], onto=None if onto is None else onto[cut]), fused) for cut in cuts]
         return [jnp.concatenate(pair) for pair in zip(*parts, strict=True)]
     tiling = tiling or choose_tiling(rows, weights, fused.gate is not None)
     groups = [(0, 1)] if fused.gate else [(member,) for member in range(len(weights))]

@@ -148,9 +148,9 @@ class Threads:
         leaves, tree = jax.tree.flatten(state)
         loop = scf.ForOp(_raw(0), _raw(turns), _raw(1), [_raw(leaf) for leaf in leaves])
         with ir.InsertionPoint(loop.body):
-            result = body(Value(loop.induction_variable), tree.unflatten(map(Value, loop.inner_iter_args)))
+            result = body(Value(loop.induction_variable), jax.tree.unflatten(tree, map(Value, loop.inner_iter_args)))
             scf.yield_([_raw(leaf) for leaf in jax.tree.leaves(result)])
-        return tree.unflatten(map(Value, loop.results))
+        return jax.tree.unflatten(tree, map(Value, loop.results))
 
     def when(self, condition: Any, body: Callable[[], None]) -> None:
         """`condition` must be the same for a whole cluster."""
@@ -222,8 +222,13 @@ def launch(name: str, body: Callable[..., None], shape: Launch, inputs: Any, out
     def kernel(*refs: Any) -> None:
         @plgpu.inline_mgpu(arg_types=[read_only if index < constant else plgpu.RefType() for index in range(len(refs))])
         def inlined(_: Any, *arrays: ir.Value) -> None:
-            read, changed = in_tree.unflatten(arrays[: len(operands)])
-            body(Threads(arrays[-1], shape.splits), read, out_tree.unflatten(arrays[len(operands) : -1]), changed)
+            read, changed = jax.tree.unflatten(in_tree, arrays[: len(operands)])
+            body(
+                Threads(arrays[-1], shape.splits),
+                read,
+                jax.tree.unflatten(out_tree, arrays[len(operands) : -1]),
+                changed,
+            )
 
         inlined(*refs)
 
@@ -243,11 +248,11 @@ def launch(name: str, body: Callable[..., None], shape: Launch, inputs: Any, out
     )
 
     if updated is None:
-        return out_tree.unflatten(call(*operands)), None
+        return jax.tree.unflatten(out_tree, call(*operands)), None
 
     def run(refs: Any) -> None:
         for ref, result in zip(refs[0], call(*jax.tree.leaves((inputs, refs[1]))), strict=True):
             ref[...] = result
 
     results, updated = pl.run_state(run)(([jnp.zeros(out.shape, out.dtype) for out in outputs], updated))
-    return out_tree.unflatten(results), updated
+    return jax.tree.unflatten(out_tree, results), updated

@@ -1,0 +1,106 @@
+"""Compiled programs that follow their arguments onto a mesh.
+
+Inside a program every axis of the mesh is Auto, whatever it is outside, so the model's code names no sharding. A few
+hints keep the compiler from moving weights and caches, where it should move activations.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from combs_jax.errors import CombsError
+from combs_jax.sharding.hosts import check_agreement
+from combs_jax.sharding.meshes import mesh_of, partition, parts, placed
+from combs_jax.tracing import is_tracing
+
+
+def current_mesh() -> AbstractMesh | None:
+    """The mesh of the program that is being traced, if it has several devices."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return mesh if mesh.size > 1 else None
+
+
+def _has_axes(node: Any) -> bool:
+    return hasattr(node, "logical_axes")
+
+
+def _settled(tree: Any, mesh: AbstractMesh) -> Any:
+    """Nodes that have `logical_axes` are split by them. Every device, and so every host, holds all of the rest."""
+
+    def one(node: Any) -> Any:
+        shape = jax.tree.leaves(node)[0].shape
+        return placed(node, mesh, partition(mesh, getattr(node, "logical_axes", ()), shape))
+
+    return jax.tree.map(one, tree, is_leaf=_has_axes)
+
+
+class Program:
+    """`jax.jit(function, **options)` for arguments on one device, or on a mesh of any kind."""
+
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+        @functools.wraps(function)
+        def traced(*args: Any, **named: Any) -> Any:
+            meshes = {mesh_of(leaf) for leaf in jax.tree.leaves((args, named))} - {None}
+            if not meshes:
+                return function(*args, **named)
+            if len({mesh.shape_tuple for mesh in meshes}) > 1:
+                raise CombsError("the params and caches of one call must lie on one mesh; use shard and init_cache")
+            outer = mesh_of((args, named))
+            inner = outer.update_axis_types(dict.fromkeys(outer.axis_names, AxisType.Auto))
+
+            def released(leaf: Any) -> Any:  # with no Explicit axis left, this changes the type and moves nothing
+                return jax.sharding.reshard(leaf, PartitionSpec()) if isinstance(leaf, jax.core.Tracer) else leaf
+
+            with jax.sharding.use_abstract_mesh(inner):
+                if any(mesh.explicit_axes for mesh in meshes):
+                    args, named = jax.tree.map(released, (args, named))
+                results = _settled(function(*args, **named), inner)
+            return _settled(results, outer) if outer.explicit_axes else results
+
+        self._jitted = jax.jit(traced, **options)
+        self.lower, self.trace = self._jitted.lower, self._jitted.trace
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        if jax.distributed.is_initialized() and not is_tracing():
+            check_agreement(mesh_of((args, named)), (args, named))
+        return self._jitted(*args, **named)
+
+
+def program(**options: Any) -> Callable[[Callable[..., Any]], Program]:
+    """`Program` as a decorator."""
+    return functools.partial(Program, **options)
+
+
+def in_place(node: Any) -> Any:
+    """A node with `logical_axes`, held to the devices on which it came."""
+    mesh = current_mesh()
+    return node if mesh is None else _settled(node, mesh)
+
+
+def by_rows(x: Array, last: str | None = None) -> Array:
+    """Activations split by their first axis, and by their last one if that is named. No other axis is split."""
+    if (mesh := current_mesh()) is None:
+        return x
+    axes = ["rows", *[None] * (x.ndim - 2), last][-x.ndim :]
+    return placed(x, mesh, partition(mesh, axes, x.shape))
+
+
+def from_vocabulary(
+    rows_of: Callable[[Any, Array], Array], table: Any, tokens: Int[Array, "*shape"]
+) -> Float[Array, "*shape hidden"]:
+    """`rows_of(table, tokens)`. Where the table is split, each device looks up the ids that it holds."""
+    if (count := parts(current_mesh(), "vocab", table.shape[0])) == 1:
+        return rows_of(table, tokens)
+    size = table.shape[0] // count
+
+    def held(piece: Any, first: Array) -> Array:
+        own = (tokens >= first) & (tokens < first + size)
+        return jnp.where(own[..., None], rows_of(piece, jnp.where(own, tokens - first, 0)), 0)
+
+    pieces = jax.tree.map(lambda array: array.reshape(count, size, -1), table)
+    return jax.vmap(held)(pieces, jnp.arange(count) * size).sum(0)
