@@ -69,12 +69,11 @@ def remade(params: Params, changed: Iterable[tuple[str, Any]]) -> Params:
     return params.with_weights(dict(changed)) if mesh is None else _with_placed(params, changed, mesh)
 
 
-def gathered(weight: Any) -> Any:
-    """A weight whole on one device."""
-    mesh = mesh_of(weight)
-    return weight if mesh is None else jax.device_put(weight, mesh.local_devices[0])
-
-
 def on_host(weight: Any) -> Any:
     """A weight as NumPy arrays. JAX keeps a host copy while the fetched array lives, so a copy is fetched."""
-    return jax.tree.map(lambda array: np.asarray(array.copy()), gathered(weight))
+    return jax.tree.map(lambda array: np.asarray(array.copy()), weight)
+
+
+def gathered(weight: Any) -> Any:
+    """A weight in one piece, for code that knows no mesh."""
+    return weight if mesh_of(weight) is None else jax.device_put(on_host(weight))

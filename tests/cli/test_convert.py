@@ -10,7 +10,6 @@ from tests.support import tiny_params
 @pytest.fixture
 def convert(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(entry, "_keep_compile_cache", lambda: None)
     return lambda line: entry.main(["convert", *line.split()])
 
 

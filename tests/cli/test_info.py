@@ -1,17 +1,10 @@
 import json
 
-import pytest
-
 import combs_jax as cj
 from combs_jax.cli.main import main
 from combs_jax.convert.hf_export import write_hf
 from combs_jax.weights import format_bytes, nbytes
 from tests.support import tiny_params
-
-
-@pytest.fixture(autouse=True)
-def _leave_jax_settings_alone(monkeypatch):
-    monkeypatch.setattr("combs_jax.cli.main._keep_compile_cache", lambda: None)
 
 
 def test_the_figures_are_those_of_real_arrays(tmp_path, capsys):

@@ -11,14 +11,6 @@ from combs_jax.cli import info
 from combs_jax.cli.main import COMMANDS, main
 
 
-@pytest.fixture(autouse=True)
-def settings(monkeypatch):
-    """The JAX settings that the command asks for, which must not reach the other tests."""
-    asked = {}
-    monkeypatch.setattr(jax.config, "update", asked.__setitem__)
-    return asked
-
-
 def test_the_command_keeps_a_compile_cache(settings, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     main(["info", str(tmp_path)])

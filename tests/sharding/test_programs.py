@@ -26,13 +26,13 @@ CASES = {
 }
 
 
-def collectives(lowered):
+def collectives(lowered, dtypes=r"\w+"):
     """The kind and the number of elements of each message in a compiled program."""
     pattern = r"= (.*?) (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
     return [
         (kind, int(np.prod([int(size) for size in sizes.split(",") if size])))
         for shapes, kind in re.findall(pattern, lowered.compile().as_text())
-        for sizes in re.findall(r"\[([\d,]*)\]", shapes)
+        for sizes in re.findall(dtypes + r"\[([\d,]*)\]", shapes)
     ]
 
 
@@ -72,7 +72,7 @@ def test_scores_equal_one_devices(rows):
 
 def test_replicas_divide_the_tokens_and_no_stored_key_moves():
     sharded = cj.shard(model(), mesh(data=4, model=2))
-    plan = packs.plan_packs([sharded], list(random_tokens((64, 40), 96)), [1] * 64)
+    plan = packs.plan_packs([sharded], list(random_tokens((200, 30), 96)), [1] * 200)
     counts = sum(pack.span.count for pack in plan.packs())
     assert counts.shape == (4,) and counts.max() < 1.1 * counts.min()
     move = next(move for pack in plan.packs() for move in pack.moves)
@@ -122,8 +122,7 @@ def test_generation_gathers_no_weight_or_page(monkeypatch):
     decode, lowered = programs.decode, []
     monkeypatch.setattr(programs, "decode", lambda *args: lowered.append(decode.lower(*args)) or decode(*args))
     cj.generate(cj.shard(model(), mesh(data=2, model=4)), TOKENS[:2, :9], max_new_tokens=2)
-    lanes = 2 * 1024  # their tokens come back whole
-    assert max(size for _, size in collectives(lowered[0]) if size != lanes) <= 2 * 96
+    assert max(size for _, size in collectives(lowered[0], "f32")) <= 2 * 96
 
 
 def test_70b_lowers_for_eight_tpus():

@@ -9,6 +9,7 @@ from combs_jax.quantization import random_quantized
 from combs_jax.sharding.weights import device_bytes
 from combs_jax.weights import nbytes
 from tests.sharding.support import mesh, model
+from tests.support import assert_close
 
 
 def assert_same(got, want):
@@ -42,6 +43,12 @@ def test_each_device_is_sent_its_own_part_alone(monkeypatch):
     loaded = cj.from_tensors(export_config(params.spec, params.info)[1], cj.to_tensors(params), mesh=devices)
     held = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(loaded))
     assert nbytes(sent) / 4 == held == device_bytes(params.spec, params.named(), devices) < 0.26 * nbytes(params)
+
+
+@pytest.mark.parametrize("sizes", [{"model": 8}, {"data": 1}])
+def test_params_move_between_meshes(sizes):
+    moved = cj.shard(cj.shard(model(), mesh(data=2, model=4)), mesh("Auto", **sizes))
+    assert_close(cj.forward(moved, [[3]])[0], cj.forward(model(), [[3]])[0])
 
 
 def test_transformations_keep_the_weights_split():
