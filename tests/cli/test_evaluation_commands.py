@@ -1,8 +1,10 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 import combs_jax as cj
@@ -43,6 +45,17 @@ def model(tmp_path_factory):
 @pytest.fixture
 def file(tmp_path):
     return tmp_path / "input"
+
+
+def test_a_mesh_gives_the_same_scores(model, file, capsys):
+    file.write_text("[[4, 5], [6]]")
+    command, scores = ["score", model, str(file), "--dtype", "float32", "--json"], []
+    for options in ([], ["--mesh", f"data={min(jax.device_count(), 2)}"]):
+        assert main([*command, *options]) == 0
+        scores.append(float(re.search(r'"logprob": ([^,]+)', capsys.readouterr().out)[1]))
+    assert scores[0] == pytest.approx(scores[1], rel=1e-4)
+    assert main([*command, "--mesh", "model=64"]) == 1
+    assert "needs 64 devices" in capsys.readouterr().err
 
 
 def test_score_reads_lines_as_people_save_them(model, file, capsys):

@@ -24,7 +24,6 @@ def run(monkeypatch, capsys):
     """Runs a command on a tiny model, and gives its exit code, output and errors."""
     for command in (generate, chat):
         monkeypatch.setattr(command, "load_model", lambda _: (tiny_params(), letter_tokenizer()))
-    monkeypatch.setattr(main, "_keep_compile_cache", lambda: None)
 
     def run(command, *arguments):
         return main.main([command, "tiny", *map(str, arguments), "--max-new-tokens", "6"]), *capsys.readouterr()
@@ -118,6 +117,5 @@ def test_chat_keeps_its_cache_between_turns(run, monkeypatch):
 
 
 def test_the_real_model_answers(smollm2, capsys, monkeypatch):
-    monkeypatch.setattr(main, "_keep_compile_cache", lambda: None)
     assert main.main(["generate", smollm2, "What is the capital of France?"]) == 0
     assert capsys.readouterr().out == "The capital of France is Paris.\n"

@@ -65,3 +65,10 @@ def test_lora(run, tmp_path):
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
     assert losses[-1] < 0.9 * losses[0]
     assert lora_factors(cj.load_lora(tiny_params(), tmp_path / "adapter")).keys() == names["factors"].keys()
+
+
+def test_sharded_evaluation(run):
+    names, printed = run("sharded_evaluation.py")
+    alone = cj.score(cj.load(names["args"].model), names["pairs"], tokenizer=names["tokenizer"])
+    assert [one.logprob for one in names["scores"]] == pytest.approx([one.logprob for one in alone], rel=0.05)
+    assert "on each device" in printed

@@ -48,7 +48,7 @@ def _centred_pair(t: Threads, form: Format, planes: list[list[Any]], pair: int, 
     if form.planes == (8,):  # bfloat16 has room for seven bits; the eighth chooses between taking 128 and 256 away
         word = planes[0][pair // 2] >> 8 * (pair % 2)
         return t.pair_sub(t.mask_xor(word, 0x7F * BOTH, BF16_128 * BOTH), t.mask_xor(word, 0x80 * BOTH, 0x4380 * BOTH))
-    total: Value | int = BF16_128 * BOTH
+    total: Any = BF16_128 * BOTH
     low = 0
     for bits, words in zip(form.planes, planes, strict=True):
         word, field = divmod(pair, 16 // bits)
