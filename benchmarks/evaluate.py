@@ -1,9 +1,9 @@
 """Scoring and lm-eval tasks, beside transformers and lm-eval's `hf` backend.
 
     python benchmarks/evaluate.py HuggingFaceTB/SmolLM2-135M-Instruct --data DATA --limit 20 --generation-limit 8
-    python benchmarks/evaluate.py config.json --tokenizer FOLDER --data DATA
+    python benchmarks/evaluate.py 8B --tokenizer FOLDER --data DATA
 
-A config file gets random weights, the same on both sides. DATA holds the files that local_tasks.py names. The parts:
+A config file, 8B or 1B gets random weights, the same on both sides. DATA holds the files that local_tasks.py names.
 
     head       the memory that scoring takes with a large vocabulary
     scoring    rows that share no prefix
@@ -13,68 +13,19 @@ A config file gets random weights, the same on both sides. DATA holds the files 
 """
 
 import argparse
-import dataclasses
 import functools
-import json
 import logging
-import os
-import statistics
-import time
 from pathlib import Path
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the device
-os.environ.setdefault("HF_DATASETS_OFFLINE", "1")
-os.environ.setdefault("TQDM_DISABLE", "1")
-
+import common
 import jax
 import numpy as np
-import torch
-import transformers
+from common import logprob_verdict, medians, report, timed
 
 import combs_jax as cj
-from combs_jax.convert.loading import describe
-from combs_jax.convert.names import layout
 from combs_jax.model.logprobs import token_logprobs
 
-DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
 PARTS = ["head", "scoring", "truthfulqa", "mmlu", "gsm8k", "agreement"]
-report = functools.partial(print, flush=True)
-
-
-def timed(function, *args):
-    start = time.perf_counter()
-    result = function(*args)
-    return time.perf_counter() - start, result
-
-
-def warm_seconds(function, repeats):
-    return statistics.median(timed(function)[0] for _ in range(repeats))
-
-
-def largest_difference(ours, theirs):
-    return float(np.max(np.abs(np.array(ours) - theirs) / np.abs(theirs)))
-
-
-def verdict(difference, dtype):
-    limit = 1e-3 if dtype == "float32" else 0.1  # in bfloat16, transformers rounds its log-probabilities too
-    return f"largest relative difference {difference:.1e} ({'ok' if difference < limit else 'WRONG'})"
-
-
-def load_models(args):
-    """Our params and a transformers model, with the same weights."""
-    dtype = getattr(torch, args.dtype)
-    if not Path(args.model).is_file():
-        peer = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
-        return cj.load(args.model, dtype=args.dtype), peer.to(DEVICE).eval()
-    spec, info = describe(args.model)
-    params = dataclasses.replace(cj.init_params(spec, jax.random.key(0), dtype=args.dtype), info=info)
-    config = transformers.AutoConfig.for_model(**json.loads(Path(args.model).read_text("utf-8")))
-    with torch.device(DEVICE):
-        peer = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-    ours, theirs = jax.block_until_ready(params).named(), peer.state_dict()
-    for name, paths in layout(spec, info.family).items():
-        theirs[name].copy_(torch.cat([torch.from_dlpack(ours[path]) for path in paths]))
-    return params, peer
 
 
 def head_memory(args):
@@ -94,11 +45,13 @@ def head_memory(args):
     report(
         f"head, {tokens:,} tokens x {vocab:,}: {program.memory_analysis().temp_size_in_bytes / 1e9:.2f} GB of "
         f"temporaries, where all logits take {tokens * vocab * 4 / 1e9:.1f} GB{peak}; "
-        f"{verdict(largest_difference(result.token_logprobs[:16], want), args.dtype)}"
+        f"{logprob_verdict(result.token_logprobs[:16], want, args.dtype)}"
     )
 
 
 def scoring(args, params, peer):
+    import torch
+
     tokens = np.random.default_rng(0).integers(0, params.spec.vocab_size, args.scoring_shape)
     pairs = [(row[:1], row[1:]) for row in tokens.tolist()]
 
@@ -107,30 +60,32 @@ def scoring(args, params, peer):
 
     @torch.inference_mode()
     def theirs():
-        ids = torch.tensor(tokens, device=DEVICE)
+        ids = torch.tensor(tokens, device=peer.device)
         logprobs = peer(ids, use_cache=False).logits.log_softmax(-1, dtype=torch.float32)
         return logprobs[:, :-1].gather(2, ids[:, 1:, None]).sum((1, 2)).tolist()
 
     (first, got), want = timed(ours), theirs()
-    speed, peer_speed = (tokens.size / warm_seconds(function, 3 * args.repeats) for function in (ours, theirs))
+    speed, peer_speed = (tokens.size / medians([function], 3 * args.repeats)[0] for function in (ours, theirs))
     report(
         f"scoring, {tokens.shape[0]} x {tokens.shape[1]:,}: {speed:,.0f} tok/s (first call {first:.1f} s); "
         f"transformers {peer_speed:,.0f} tok/s; {speed / peer_speed:.2f}x; "
-        f"{verdict(largest_difference(got, want), args.dtype)}"
+        f"{logprob_verdict(got, want, args.dtype)}"
     )
 
 
-def backends(args, params, peer):
-    """Our backend, and a function from a batch size to lm-eval's own."""
-    from lm_eval.models.huggingface import HFLM
-
+def our_backend(args, params):
     from combs_jax.evaluation.harness import CombsLM
 
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
-    source = args.tokenizer or args.model
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    ours = CombsLM(params, source, max_length=args.max_length)
-    return ours, lambda size: HFLM(peer, tokenizer=tokenizer, batch_size=size, max_length=ours.max_length)
+    return CombsLM(params, args.tokenizer or args.model, max_length=args.max_length)
+
+
+def hf_backend(args, peer, batch_size):
+    import transformers
+    from lm_eval.models.huggingface import HFLM
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.tokenizer or args.model)
+    return HFLM(peer, tokenizer=tokenizer, batch_size=batch_size, max_length=args.max_length)
 
 
 def similarity(ours, theirs, dtype):
@@ -138,42 +93,54 @@ def similarity(ours, theirs, dtype):
         opening = sum(a[:20] == b[:20] for a, b in zip(ours, theirs, strict=True))
         whole = sum(a == b for a, b in zip(ours, theirs, strict=True))
         return f"{whole} of {len(ours)} texts are equal, {opening} in their first 20 characters"
-    return verdict(largest_difference(*(np.array(r).reshape(len(r), -1)[:, 0] for r in (ours, theirs))), dtype)
+    return logprob_verdict(*(np.array(r).reshape(len(r), -1)[:, 0] for r in (ours, theirs)), dtype)
 
 
-def task_speed(args, name, ours, make_peer):
+def requests_of(args, name):
     from local_tasks import task_requests
 
-    generates = name == "gsm8k"
-    requests = task_requests(name, args.data, args.generation_limit if generates else args.limit, args.max_new_tokens)
-    method = requests[0].request_type
-    jax.clear_caches()
-    cold, got = timed(getattr(ours, method), requests)
-    warm = warm_seconds(lambda: getattr(ours, method)(requests), 1 if generates else args.repeats)
-    report(f"{name}, {len(requests):,} requests: {warm:.2f} s, or {cold:.2f} s with compilation")
-    times = {}
-    for size in args.peer_generation_batch_sizes if generates else args.peer_batch_sizes:
-        answer = functools.partial(getattr(make_peer(size), method), disable_tqdm=True)
+    return task_requests(name, args.data, args.generation_limit if name == "gsm8k" else args.limit, args.max_new_tokens)
+
+
+def hf_speed(args, name, peer):
+    """The seconds and answers of lm-eval's own backend at its best batch size, or None if none fits."""
+    import torch
+    from local_tasks import task_requests
+
+    requests, runs = requests_of(args, name), []
+    for size in args.peer_generation_batch_sizes if name == "gsm8k" else args.peer_batch_sizes:
+        answer = functools.partial(getattr(hf_backend(args, peer, size), requests[0].request_type), disable_tqdm=True)
         try:
-            if not times:  # a warm-up
+            if not runs:  # a warm-up
                 answer(task_requests(name, args.data, 2, 4))
-            times[size], want = timed(answer, requests)
-            report(f"  hf at batch size {size}: {times[size]:.2f} s; {similarity(got, want, args.dtype)}")
+            runs.append(timed(answer, requests))
+            report(f"{name}, hf at batch size {size}: {runs[-1][0]:.2f} s")
         except torch.OutOfMemoryError:
-            report(f"  hf at batch size {size}: out of memory")
-        torch.cuda.empty_cache()
-    if times:
-        best = min(times.values())
-        report(f"  {best / warm:.1f}x hf's best, or {best / cold:.1f}x with compilation")
+            report(f"{name}, hf at batch size {size}: out of memory")
+        common.release_torch_memory()
+    return min(runs, default=None)
 
 
-def agreement(args, ours, make_peer):
+def task_speed(args, name, ours, theirs):
+    requests = requests_of(args, name)
+    answer = functools.partial(getattr(ours, requests[0].request_type), requests)
+    jax.clear_caches()
+    cold, got = timed(answer)
+    (warm,) = medians([answer], 1 if name == "gsm8k" else args.repeats)
+    report(f"{name}, {len(requests):,} requests: {warm:.2f} s, or {cold:.2f} s with compilation")
+    if theirs:
+        best, want = theirs
+        checked = similarity(got, want, args.dtype)
+        report(f"  {best / warm:.1f}x hf's best, or {best / cold:.1f}x with compilation; {checked}")
+
+
+def agreement(args, ours, peer):
     from local_tasks import TASKS, metrics, responses, run_task
 
     for name in TASKS:
         limit = {"gsm8k": args.generation_limit, "wikitext": args.document_limit}.get(name, args.limit)
-        peer = make_peer(1 if name == "wikitext" else args.peer_batch_sizes[0])
-        got, want = (run_task(model, name, args.data, limit, args.max_new_tokens) for model in (ours, peer))
+        hf = hf_backend(args, peer, 1 if name == "wikitext" else args.peer_batch_sizes[0])
+        got, want = (run_task(model, name, args.data, limit, args.max_new_tokens) for model in (ours, hf))
         answers = responses(got)
         report(f"{name}, {len(answers):,} requests: {similarity(answers, responses(want), args.dtype)}")
         for metric, value in metrics(got).items():
@@ -182,7 +149,7 @@ def agreement(args, ours, make_peer):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", help="a hub id, a folder, or a config file for random weights")
+    parser.add_argument("model", type=common.source, help=common.MODEL_HELP)
     parser.add_argument("--tokenizer", help="a folder; needed for tasks with a config file")
     parser.add_argument("--data", help="the folder of task data")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[:-1])
@@ -207,15 +174,18 @@ def main():
         head_memory(args)
     if args.parts == ["head"]:
         return
-    params, peer = load_models(args)
+    params = common.load_params(args.model, args.dtype)
+    peer = common.load_peer(args.model, args.dtype, params)
     if "scoring" in args.parts:
         scoring(args, params, peer)
-        torch.cuda.empty_cache()
-    for part in tasks:
-        if part == "agreement":
-            agreement(args, *backends(args, params, peer))
-        else:
-            task_speed(args, part, *backends(args, params, peer))
+    if "agreement" in args.parts:
+        agreement(args, our_backend(args, params), peer)
+    # JAX never returns device memory, so transformers has all its runs first, and is gone before ours.
+    theirs = {name: hf_speed(args, name, peer) for name in tasks if name != "agreement"}
+    del peer
+    common.release_torch_memory()
+    for name, best in theirs.items():
+        task_speed(args, name, our_backend(args, params), best)
 
 
 if __name__ == "__main__":

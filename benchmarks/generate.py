@@ -1,9 +1,9 @@
 """Generation through `generate`, beside transformers.
 
-    python benchmarks/generate.py config.json --parts decode mixed sampling paged
+    python benchmarks/generate.py 8B --parts decode mixed sampling paged
     python benchmarks/generate.py HuggingFaceTB/SmolLM2-135M-Instruct --parts ngram int8 --data DATA
 
-A config file gets random weights. The parts:
+A config file, 8B or 1B gets random weights. The parts:
 
     decode    tokens a second from 512 tokens of context: the difference between a long and a short call
     mixed     requests with prompts of 32-1,024 tokens and answers of 16-512, against `generate` and `generate_batch`
@@ -15,21 +15,16 @@ A config file gets random weights. The parts:
 
 import argparse
 import functools
-import gc
-import json
-import os
-import statistics
 import time
 from pathlib import Path
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the device
-os.environ.setdefault("TQDM_DISABLE", "1")
-
+import common
 import jax
 import numpy as np
+from common import medians, report, timed
+from common import token_verdict as verdict
 
 import combs_jax as cj
-from combs_jax.quantization import random_quantized
 
 PARTS = ["decode", "mixed", "sampling", "paged", "ngram", "int8"]
 SAMPLERS = {
@@ -48,47 +43,17 @@ TASKS = {
     "edit": [f"Here is a text:\n\n{PASSAGE}\n\nRepeat the text exactly, but correct the spelling of 'arives'."],
     "open-ended": ["Write a short story about a robot who learns to paint.", "Explain why the sky is blue."],
 }
-report = functools.partial(print, flush=True)
-
-
-def timed(function, *args, **options):
-    start = time.perf_counter()
-    result = function(*args, **options)
-    return time.perf_counter() - start, result
-
-
-def medians(functions, repeats):
-    """The seconds of each function, from interleaved runs."""
-    rounds = [[timed(function)[0] for function in functions] for _ in range(repeats)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
-
-
-def verdict(params, prompt, tokens):
-    """Checks greedy tokens against one uncached pass. Rounding may choose between nearly equal logits."""
-    ids, count = np.zeros((1, 1024), np.int32), min(len(tokens), 1024 - len(prompt))
-    ids[0, : len(prompt) + count] = [*prompt, *tokens[:count]]
-    logits = np.asarray(cj.forward(params, ids)[0])[0, len(prompt) - 1 :][:count]
-    gap = ((logits.max(1) - logits[np.arange(count), tokens[:count]]) / logits.std(1)).max()
-    return f"at most {gap:.3f} deviations below the uncached best ({'ok' if gap < 0.25 else 'WRONG'})"
 
 
 class Peer:
-    """A transformers model of the same checkpoint or config."""
+    """A transformers model that decodes greedily and never stops early."""
 
-    def __init__(self, args):
+    def __init__(self, model):
         import torch
         import transformers
 
-        transformers.logging.set_verbosity_error()
-        self.torch, self.transformers, dtype = torch, transformers, getattr(torch, args.dtype)
-        self.device = "cuda" if torch.cuda.is_available() else "cpu"
-        if Path(args.model).is_file():
-            config = transformers.AutoConfig.for_model(**json.loads(Path(args.model).read_text("utf-8")))
-            with torch.device(self.device):
-                self.model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-        else:
-            self.model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(self.device)
-        self.model.generation_config = transformers.GenerationConfig(do_sample=False, pad_token_id=0)  # and no EOS
+        self.torch, self.transformers, self.model, self.device = torch, transformers, model, model.device.type
+        self.model.generation_config = transformers.GenerationConfig(do_sample=False, pad_token_id=0)
 
     def generate(self, prompts, count, **options):
         """The number of steps taken."""
@@ -96,9 +61,8 @@ class Peer:
             self.torch.tensor(part[:, ::-1].copy(), device=self.device).long()
             for part in cj.pad([prompt[::-1] for prompt in prompts])
         )
-        return len(self.model.generate(ids, attention_mask=mask, max_new_tokens=count, **options)[0].tolist()) - len(
-            ids[0]
-        )
+        result = self.model.generate(ids, attention_mask=mask, max_new_tokens=count, **options)
+        return len(result[0].tolist()) - ids.shape[1]
 
     def in_batches(self, prompts, budgets, size, limit):
         """Seconds with requests sorted by their answers' lengths, as suits `generate` best, and how they were found."""
@@ -146,14 +110,14 @@ class Peer:
         return seconds, "measured"
 
 
-def step_seconds(args, runs):
-    """The time of one step of each `run(count)`."""
-    short, long = 8, 8 + args.steps
-    calls = [functools.partial(run, count) for run in runs for count in (short, long)]
+def step_seconds(args, runs, steps=None):
+    """The time of one step of each `run(count)`, over its own number of `steps` if those are given."""
+    steps = steps or [args.steps] * len(runs)
+    calls = [functools.partial(run, 8 + more) for run, count in zip(runs, steps, strict=True) for more in (0, count)]
     for call in calls:
         call()
     seconds = medians(calls, args.repeats)
-    return [(after - before) / args.steps for before, after in zip(seconds[::2], seconds[1::2], strict=True)]
+    return [(after - before) / count for before, after, count in zip(seconds[::2], seconds[1::2], steps, strict=True)]
 
 
 def decoder(args, params, batch, **options):
@@ -167,7 +131,10 @@ def decode(args, params, peer):
     for batch in args.batches:
         prompts, run = decoder(args, params, batch)
         first, results = timed(run, 8 + args.steps)
-        ours, *theirs = step_seconds(args, [run, functools.partial(peer.generate, prompts)] if peer else [run])
+        runs = [run, functools.partial(peer.generate, prompts)] if peer else [run]
+        # On a GPU a quarter of the steps is enough for transformers, and only keeps its context shorter.
+        fewer = args.steps // 4 if peer and peer.device == "cuda" else args.steps
+        ours, *theirs = step_seconds(args, runs, [args.steps, fewer][: len(runs)])
         beside = "".join(f"transformers {batch / step:,.1f} tok/s, {step / ours:.2f}x; " for step in theirs)
         report(
             f"decode, batch {batch}: {batch / ours:,.1f} tok/s; {beside}first call {first:.1f} s; "
@@ -192,8 +159,7 @@ def mixed_peers(args, peer):
             times.append(seconds)
         except Exception as error:  # out of memory, mostly; the other ways still count
             report(f"mixed, transformers' {name} failed: {type(error).__name__}: {str(error)[:200]}")
-        gc.collect()
-        peer.torch.cuda.empty_cache()
+        common.release_torch_memory()
     return min(times, default=None)
 
 
@@ -265,19 +231,10 @@ def int8(args, params):
     report(f"int8, {len(windows)} x 1,024 tokens: perplexity {packed:.3f} for {plain:.3f}, {packed / plain - 1:+.2%}")
 
 
-def load_params(args):
-    if not Path(args.model).is_file():
-        return cj.load(args.model, dtype=args.dtype)
-    spec, key = cj.load_spec(args.model), jax.random.key(0)
-    return (
-        random_quantized(spec, key, args.mix, args.dtype) if args.mix else cj.init_params(spec, key, dtype=args.dtype)
-    )
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("model", help="a hub id, a folder, or a config file for random weights")
+    add("model", type=common.source, help=common.MODEL_HELP)
     add("--parts", nargs="+", choices=PARTS, default=PARTS[:4])
     add("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     add("--mix", help="packs a config file's random weights, such as q4_k_m")
@@ -296,16 +253,16 @@ def main():
     args = parser.parse_args()
 
     # JAX never returns device memory, so transformers has its large run first, and is gone before ours.
-    peer = Peer(args) if not args.no_peer and {"decode", "mixed"} & set(args.parts) else None
+    compared = not args.no_peer and {"decode", "mixed"} & set(args.parts)
+    peer = Peer(common.load_peer(args.model, args.dtype)) if compared else None
     best = mixed_peers(args, peer) if peer and "mixed" in args.parts else None
-    params = jax.block_until_ready(load_params(args))
+    params = common.load_params(args.model, args.dtype, args.mix)
     report(f"{params} on {jax.local_devices()[0].device_kind}, JAX {jax.__version__}")
     if "decode" in args.parts:
         decode(args, params, peer)
     if peer:
         peer.model = None
-        gc.collect()
-        peer.torch.cuda.empty_cache()
+        common.release_torch_memory()
     parts = {
         "mixed": functools.partial(mixed, best=best),
         "sampling": sampling,
@@ -316,8 +273,7 @@ def main():
     for name in args.parts:
         if name in parts:
             parts[name](args, params)
-    if stats := jax.local_devices()[0].memory_stats():
-        report(f"peak memory {stats['peak_bytes_in_use'] / 1e9:.1f} GB")
+    common.report_peak()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Times loading a bfloat16 checkpoint from the page cache to the device, beside transformers.
 
-python benchmarks/load.py config.json
+python benchmarks/load.py 8B
 
 Each load runs in a process of its own, after its imports and the device's start. Host memory is the peak growth of the
 resident set (Linux), so it counts the pages of mapped files. Each load's weights are checked against those written.
@@ -120,7 +120,7 @@ LOADERS = {"combs_jax": load_ours, "transformers": load_transformers}
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("config", type=Path, help="a config.json")
+    parser.add_argument("config", type=Path, help="a config.json, 8B or 1B")
     parser.add_argument("--parts", nargs="+", choices=LOADERS, default=list(LOADERS))
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--dir", help="where to put the temporary checkpoint")
@@ -129,9 +129,11 @@ def main() -> None:
     if args.child:
         print(json.dumps(LOADERS[args.child](args.config)))
         return
+    from common import source  # here, so that the children import nothing else
+
     with tempfile.TemporaryDirectory(dir=args.dir) as folder:
         start = time.perf_counter()
-        size, written = write_checkpoint(args.config, Path(folder))
+        size, written = write_checkpoint(Path(source(str(args.config))), Path(folder))
         print(f"wrote {size / 1e9:.2f} GB in {time.perf_counter() - start:.1f} s", flush=True)
         for part in args.parts * args.repeats:
             command = [sys.executable, __file__, folder, "--child", part]

@@ -1,6 +1,6 @@
 """Times `load` of a random GGUF file with a config's shapes, in a fresh process with no compile cache.
 
-python benchmarks/load_gguf.py CONFIG.json [--mix q4_k_m] [--folder DIR]
+python benchmarks/load_gguf.py 8B [--mix q4_k_m] [--folder DIR]
 """
 
 import argparse
@@ -36,12 +36,13 @@ def timed(what, function):
 
 
 def write(args):
+    import common
     import jax
 
     import combs_jax as cj
     from combs_jax.quantization import random_quantized
 
-    spec = cj.load_spec(args.config)
+    spec = cj.load_spec(common.source(args.config))
     params = jax.block_until_ready(random_quantized(spec, jax.random.key(0), args.mix))
     print(params, flush=True)
     tokenizer = made_up_tokenizer(spec.vocab_size)
@@ -80,7 +81,7 @@ def load(args):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("config", help="a config.json")
+    parser.add_argument("config", help="a config.json, 8B or 1B")
     parser.add_argument("--mix", default="q4_k_m", help="a type, or one of llama.cpp's mixes")
     parser.add_argument("--folder", help="for the temporary file")
     parser.add_argument("--step", choices=["write", "load"], help=argparse.SUPPRESS)

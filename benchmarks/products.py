@@ -31,13 +31,13 @@ def mlps(params, x, turns):
     return lax.fori_loop(0, turns, turn, x)
 
 
-def main(arguments=None, before_timing=lambda: None):
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kinds", nargs="+", default=["bfloat16", *FORMATS])
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--plain", action="store_true", help="use the plain-JAX twins")
     parser.add_argument("--turns", type=int, default=200)
-    args, key, runs = parser.parse_args(arguments), jax.random.key(0), []
+    args, key, runs = parser.parse_args(), jax.random.key(0), []
     with cj.plain_jax(args.plain):
         for kind in args.kinds:
             params = cj.init_params(SPEC, key) if kind == "bfloat16" else random_quantized(SPEC, key, kind)
@@ -46,7 +46,6 @@ def main(arguments=None, before_timing=lambda: None):
                 run = functools.partial(mlps, params, jax.random.normal(key, (rows, SPEC.hidden_size)), args.turns)
                 assert jax.numpy.isfinite(run()).all()
                 runs.append((kind, rows, size, run))
-        before_timing()
         for kind, rows, size, run in runs:
             time = statistics.median(seconds(run) for _ in range(3)) / (2 * args.turns)
             print(f"{kind}, {rows} rows: {time * 1e6:.1f} us, {size / time / 1e12:.2f} TB/s", flush=True)
