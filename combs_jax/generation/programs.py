@@ -20,7 +20,7 @@ from combs_jax.generation.sampling import BROKEN, History, Sampling, choose
 from combs_jax.kernels.dispatch import on_cpu
 from combs_jax.model.decoder import head, look_up, run_layers
 from combs_jax.params import Params
-from combs_jax.sharding.programs import program
+from combs_jax.sharding.programs import by_rows, program
 
 Stores: TypeAlias = tuple[Store, ...]
 
@@ -111,7 +111,7 @@ class _Stepper:
         span = Span(jnp.where(count > 0, lanes.lengths - 1, 0), count, orders.rows, orders.table)
         lengths = span.slots(size) + 1
         states, stores = _run(params, stores, _window(lanes.tokens, span.start, size), span, lengths)
-        logits = head(params, params.spec, states)[..., :vocab]
+        logits = by_rows(head(params, params.spec, states))[..., :vocab]  # gathered once, not by each sampling rule
         logits = jnp.pad(logits, ((0, 0), (0, 0), (0, vocab - logits.shape[2])), constant_values=-jnp.inf)
         each = functools.partial(jnp.repeat, repeats=size, axis=0)
         history = History(each(lanes.tokens), lengths.ravel(), each(orders.prompt_lengths))

@@ -63,7 +63,7 @@ class Program:
             return _settled(results, outer) if outer.explicit_axes else results
 
         self._jitted = jax.jit(traced, **options)
-        self.lower, self.trace = self._jitted.lower, self._jitted.trace
+        self.lower, self.eval_shape = self._jitted.lower, self._jitted.eval_shape
 
     def __call__(self, *args: Any, **named: Any) -> Any:
         if jax.distributed.is_initialized() and not is_tracing():

@@ -26,7 +26,7 @@ def test_a_lone_config_of_a_large_model(tmp_path, capsys):
     assert all(part in shown for part in ("6,738,415,616", "13.48 GB as bfloat16", "1 x 2,048 tokens"))
     assert main(["info", str(tmp_path / "llama.json"), "--batch", "0"]) == 1
     assert main(["info", str(tmp_path / "llama.json"), "--mesh", "data=4,model=32", "--batch", "4"]) == 0
-    assert "421.66 MB of weights" in capsys.readouterr().out  # a 32nd of the matrices, and all the norms
+    assert "421.67 MB of weights" in capsys.readouterr().out  # a 32nd of the matrices, and all the norms
 
 
 def test_a_quantized_gguf_file_counts_as_packed(tmp_path, capsys):

@@ -48,7 +48,7 @@ def test_a_large_matrix_goes_in_parts(monkeypatch):
 def test_rounding_equals_the_gguf_package(kind):
     matrix = np.random.default_rng(1).normal(size=SHAPE).astype(np.float32)
     matrix[0, :32], matrix[1, :32] = 0, 3
-    np.testing.assert_array_equal(to_blocks(round_to(matrix, kind)), gguf.quantize(matrix, ggml(kind)))
+    np.testing.assert_array_equal(to_blocks(round_to(jax.device_put(matrix), kind)), gguf.quantize(matrix, ggml(kind)))
 
 
 @pytest.mark.parametrize("kind", ["q4_0", "q3_k", "q4_k"])
