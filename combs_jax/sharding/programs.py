@@ -14,9 +14,14 @@ from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from combs_jax.errors import CombsError
+from combs_jax.params import Params
 from combs_jax.sharding.hosts import check_agreement
 from combs_jax.sharding.meshes import mesh_of, partition, parts, placed
 from combs_jax.tracing import is_tracing
+from combs_jax.weights import LowRank
+
+# XLA tries Triton on every product, and at real sizes it can take minutes to compile one in true float32.
+CUBLAS_ONLY = {"xla_gpu_enable_triton_gemm": False}
 
 
 def current_mesh() -> AbstractMesh | None:
@@ -37,6 +42,13 @@ def _settled(tree: Any, mesh: AbstractMesh) -> Any:
         return placed(node, mesh, partition(mesh, getattr(node, "logical_axes", ()), shape))
 
     return jax.tree.map(one, tree, is_leaf=_has_axes)
+
+
+def _multiplies_in_float32(argument: Any) -> bool:
+    if isinstance(argument, Params):
+        adapted = (isinstance(weight, LowRank) for layer in argument.layers for weight in layer.values())
+        return argument.dtype == jnp.float32 or any(adapted)
+    return isinstance(argument, tuple | list) and any(map(_multiplies_in_float32, argument))
 
 
 class Program:
@@ -63,11 +75,15 @@ class Program:
             return _settled(results, outer) if outer.explicit_axes else results
 
         self._jitted = jax.jit(traced, **options)
+        self._with_cublas = jax.jit(traced, compiler_options=CUBLAS_ONLY, **options)
         self.lower, self.eval_shape = self._jitted.lower, self._jitted.eval_shape
 
     def __call__(self, *args: Any, **named: Any) -> Any:
-        if jax.distributed.is_initialized() and not is_tracing():
-            check_agreement(mesh_of((args, named)), (args, named))
+        if not is_tracing():  # only the outermost jit sees values, or takes options for the compiler
+            if jax.distributed.is_initialized():
+                check_agreement(mesh_of((args, named)), (args, named))
+            if jax.default_backend() == "gpu" and _multiplies_in_float32(args):
+                return self._with_cublas(*args, **named)
         return self._jitted(*args, **named)
 
 

@@ -12,6 +12,7 @@ from combs_jax.generation import programs
 from combs_jax.model import api
 from combs_jax.params import ModelInfo, Params
 from combs_jax.sharding.meshes import partition
+from combs_jax.sharding.programs import Program
 from combs_jax.sharding.weights import device_bytes, splits
 from tests.sharding.support import mesh, model
 from tests.support import Compiles, assert_close, random_tokens, tiny_params
@@ -141,3 +142,13 @@ def test_70b_lowers_for_eight_tpus():
     assert "mhlo.num_partitions = 8" in traced.lower(lowering_platforms=("tpu",)).as_text()
     assert device_bytes(spec, weights, devices) == 17_640_734_720
     assert sum(2 * np.prod(one.data.sharding.shard_shape(one.data.shape)) for one in cache.layers) == 2_684_354_560
+
+
+def test_float32_products_on_a_gpu_are_left_to_cublas(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    narrow, total = model(dtype="bfloat16"), Program(lambda models: models[0].final_norm.sum())
+    adapted = cj.add_lora(narrow, jax.random.key(0), targets="q")
+    for params, compiled in ((narrow, 0), (model(), 1), (adapted, 2)):
+        assert total([params]) == params.final_norm.sum()
+        assert total._with_cublas._cache_size() == compiled
+    assert jax.jit(total)([model()]) == model().final_norm.sum()
