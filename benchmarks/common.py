@@ -41,13 +41,18 @@ MODEL_HELP = "a hub id or a folder; or, for random weights, a config file, 8B or
 report = functools.partial(print, flush=True)
 
 
+def scratch_folder():
+    """A folder that lasts as long as the process."""
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    return folder.name
+
+
 def source(name):
     """A model as `load_spec` takes it: one of SHAPES becomes a temporary config file."""
     if name not in SHAPES:
         return name
-    folder = tempfile.TemporaryDirectory()
-    atexit.register(folder.cleanup)
-    (path := Path(folder.name, f"{name}.json")).write_text(json.dumps(SHAPES[name]))
+    (path := Path(scratch_folder(), f"{name}.json")).write_text(json.dumps(SHAPES[name]))
     return str(path)
 
 

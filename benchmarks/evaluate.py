@@ -14,7 +14,9 @@ A config file, 8B or 1B gets random weights, the same on both sides. DATA holds 
 
 import argparse
 import functools
+import json
 import logging
+import shutil
 from pathlib import Path
 
 import common
@@ -71,6 +73,15 @@ def scoring(args, params, peer):
         f"transformers {peer_speed:,.0f} tok/s; {speed / peer_speed:.2f}x; "
         f"{logprob_verdict(got, want, args.dtype)}"
     )
+
+
+def widened(folder, size, copy):
+    """A copy of a BPE tokenizer, filled up to a random model's vocabulary with tokens that no text gives."""
+    pipeline = json.loads((backend := cj.load_tokenizer(folder).backend).to_str())
+    pipeline["model"]["vocab"] |= {f"<{index}>": index for index in range(backend.get_vocab_size(), size)}
+    shutil.copy(Path(folder, "tokenizer_config.json"), copy)
+    Path(copy, "tokenizer.json").write_text(json.dumps(pipeline))
+    return copy
 
 
 def our_backend(args, params):
@@ -175,6 +186,8 @@ def main():
     if args.parts == ["head"]:
         return
     params = common.load_params(args.model, args.dtype)
+    if args.tokenizer:
+        args.tokenizer = widened(args.tokenizer, params.spec.vocab_size, common.scratch_folder())
     peer = common.load_peer(args.model, args.dtype, params)
     if "scoring" in args.parts:
         scoring(args, params, peer)

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
 from combs_jax.errors import CombsError
+from combs_jax.memory import check_allocation
 from combs_jax.spec import MAX_LENGTH, ArchSpec
 from combs_jax.weights import Weight, format_bytes, is_weight, nbytes
 
@@ -145,8 +146,29 @@ def count_params(spec: ArchSpec) -> int:
     return sum(math.prod(leaf.shape) for leaf in weight_table(spec).values())
 
 
+def _check_spec(spec: Any) -> None:
+    if not isinstance(spec, ArchSpec):
+        raise CombsError(f"spec must be an ArchSpec, not a {type(spec).__name__}")
+
+
+def check_key(key: Any) -> None:
+    if not isinstance(key, jax.Array | np.ndarray):
+        raise CombsError(f"key must be a JAX random key, such as jax.random.key(0), not {key!r}")
+
+
+def resolve_spec(params: Params, spec: ArchSpec | None = None) -> ArchSpec:
+    """The spec to run, with a user's arguments checked."""
+    if not isinstance(params, Params):
+        raise CombsError(f"params must come from load, from_tensors or init_params, not be a {type(params).__name__}")
+    if spec is None or spec is params.spec:
+        return params.spec
+    check_fits(params, spec)
+    return spec
+
+
 def check_fits(params: Params, spec: ArchSpec) -> None:
     """Refuses a spec that describes other weights than these."""
+    _check_spec(spec)
     have = {path: tuple(weight.shape) for path, weight in params.named(beside_patches=True).items()}
     for path, leaf in weight_table(spec).items():
         if have.get(path) != leaf.shape:
@@ -178,7 +200,10 @@ def random_weight(
 
 def init_params(spec: ArchSpec, key: PRNGKeyArray, *, dtype: DTypeLike | None = None) -> Params:
     """Random weights, made on the device."""
+    _check_spec(spec)
+    check_key(key)
     dtype = weight_dtype(dtype)
+    check_allocation("these weights", count_params(spec) * dtype.itemsize, key, "Choose smaller sizes")
     table = enumerate(weight_table(spec).items())
     weights = {path: random_weight(spec, path, leaf.shape, key, index, dtype) for index, (path, leaf) in table}
     return Params.from_named(spec, ModelInfo(), weights)

@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
 from combs_jax.errors import CombsError
-from combs_jax.params import ModelInfo, Params, random_weight, weight_dtype, weight_table
+from combs_jax.params import ModelInfo, Params, random_weight, resolve_spec, weight_dtype, weight_table
 from combs_jax.quant import Packed
 from combs_jax.quant.mixes import choose_kind
 from combs_jax.quant.random import random_packed
@@ -43,7 +43,7 @@ def quantize(params: Params, kind: str) -> Params:
             f"quantize writes {', '.join(SIMPLE_KINDS)}, not {kind!r}. For K-quants, save the model as GGUF, "
             "run llama.cpp's llama-quantize on the file, and load the result"
         )
-    if not (kinds := matrix_kinds(params.spec, kind)):
+    if not (kinds := matrix_kinds(resolve_spec(params), kind)):
         raise CombsError("no matrix of this model can be packed: its width must be a multiple of 32")
 
     def pack(weight: Any, kind: str) -> Any:
@@ -59,6 +59,7 @@ def quantize(params: Params, kind: str) -> Params:
 
 def dequantize(params: Params) -> Params:
     """`params` with every packed matrix dense, in `params.dtype`."""
+    resolve_spec(params)
 
     def unpack(weight: Any) -> Any:
         if isinstance(weight, LowRank):

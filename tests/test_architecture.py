@@ -10,9 +10,10 @@ from combs_jax.convert.families import FAMILIES
 PACKAGE = Path(cj.__file__).parent
 # Each part may import from the levels before its own.
 LEVELS = [
-    "errors tracing progress memory",
+    "errors tracing progress",
     "spec quant text",
     "weights",
+    "memory",
     "params",
     "sharding",
     "quantization",

@@ -4,12 +4,15 @@ from combs_jax import memory
 
 
 def test_a_container_limit_caps_the_hosts_free_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "_CGROUPS", [(tmp_path, "limit", "usage", "inactive_file")])
-    for name, text in {"limit": "max\n", "usage": "700\n", "memory.stat": "anon 5\ninactive_file 50\n"}.items():
+    monkeypatch.setattr(memory, "_CGROUPS", [(tmp_path, "limit", "usage", "")])
+    monkeypatch.setattr(memory, "_MEMINFO", tmp_path / "meminfo")
+    files = {"limit": "max\n", "usage": "700\n", "meminfo": "MemAvailable:    1000 kB\n"}
+    for name, text in (files | {"memory.stat": "anon 5\ninactive_file 50\nactive_file 400\n"}).items():
         (tmp_path / name).write_text(text)
-    assert memory.free_host_bytes() > 2**20
+    cpu = SimpleNamespace(platform="cpu")
+    assert memory.free_bytes(cpu) == memory.most_bytes(cpu) == 1024_000
     (tmp_path / "limit").write_text("1000\n")
-    assert memory.free_bytes(SimpleNamespace(platform="cpu")) == 350
+    assert (memory.free_bytes(cpu), memory.most_bytes(cpu)) == (350, 750)
 
 
 def test_an_accelerator_reports_its_own():

@@ -13,7 +13,8 @@ from jaxtyping import Array, Bool, Int
 from combs_jax.cache.pages import allocate, pages_for
 from combs_jax.cache.store import PAGE, Span, Store, round_up
 from combs_jax.errors import CombsError, whole_number
-from combs_jax.params import Params
+from combs_jax.memory import check_allocation
+from combs_jax.params import Params, resolve_spec
 from combs_jax.sharding.programs import program
 from combs_jax.spec import MAX_LENGTH, ArchSpec
 from combs_jax.tracing import is_tracing
@@ -121,11 +122,15 @@ def init_cache(
     `rope_length` pins the length that longrope and dynamic RoPE see: a number, or one a row.
     """
     batch, max_len = whole_number("batch", batch, 1, 2**20), whole_number("max_len", max_len, 1, MAX_LENGTH)
+    spec, dtype = resolve_spec(params, spec), cache_dtype(params, dtype)
     check_kind(kind)
     if pages is not None and kind != "paged":
         raise CombsError("pages= sizes the pool of a paged cache; pass kind='paged' with it")
     pool = whole_number("pages", batch * pages_for(max_len) if pages is None else pages, 1) if kind == "paged" else 0
-    cache = empty_cache(params.final_norm, spec or params.spec, batch, max_len, pool, cache_dtype(params, dtype))
+    slots = sum(batch * ring_size(layer.window, max_len) or pool * PAGE or batch * max_len for layer in spec.layers)
+    way_out = "Lower batch or max_len, or use dtype='int8'"
+    check_allocation("this cache", slots * slot_bytes(spec, dtype), params.final_norm, way_out)
+    cache = empty_cache(params.final_norm, spec, batch, max_len, pool, dtype)
     cache = dataclasses.replace(cache, pool_is_fixed=pages is not None)
     if rope_length is None:
         return cache

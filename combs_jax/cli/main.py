@@ -44,7 +44,15 @@ def _run(argv: Sequence[str]) -> None:
             command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
     _keep_compile_cache()
-    args.run(args)
+    try:
+        args.run(args)
+    except RuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        cause = str(error).partition("\n")[0]
+        raise CombsError(
+            f"out of memory ({cause}). Try a smaller batch, a shorter input or a quantized file"
+        ) from error
     sys.stdout.flush()
 
 

@@ -1,13 +1,8 @@
 """Refusing a model whose weights cannot fit, with what would."""
 
-import contextlib
-import gc
 import math
-import os
-import re
 from collections.abc import Mapping
 from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -22,8 +17,6 @@ from combs_jax.quantization import matrix_kinds
 from combs_jax.spec import ArchSpec
 from combs_jax.weights import format_bytes, nbytes
 
-MEMINFO = Path("/proc/meminfo")
-CGROUP = Path("/sys/fs/cgroup")
 MIXES = ("q8_0", "q4_k_m")  # the quantized files to suggest, best first
 
 
@@ -37,26 +30,6 @@ def abstract_weights(spec: ArchSpec, dtype: DTypeLike, kinds: Mapping[str, str] 
 
 def model_bytes(spec: ArchSpec, dtype: DTypeLike, kinds: Mapping[str, str] | None = None) -> int:
     return nbytes(abstract_weights(spec, dtype, kinds))
-
-
-def _count(path: Path, name: str) -> int:
-    with contextlib.suppress(OSError):
-        return sum(map(int, re.findall(rf"^{name} +(\d+)", path.read_text(), re.MULTILINE)))
-    return 0
-
-
-def room(device: Any) -> float:
-    """The most that weights could take on `device`. `memory.free_bytes` errs low, and a refusal must err high."""
-    if device.platform != "cpu":
-        return memory.free_bytes(device) if "bytes_limit" in (device.memory_stats() or {}) else math.inf
-    if available := _count(MEMINFO, "MemAvailable:") * 1024:
-        # A container also gives up the pages of files that were read lately, such as the checkpoint itself.
-        cached = _count(CGROUP / "memory.stat", "active_file")
-        cached += _count(CGROUP / "memory/memory.stat", "total_active_file")
-        return min(available, memory.free_bytes(device) + cached)
-    with contextlib.suppress(AttributeError, OSError, ValueError):
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return math.inf
 
 
 def _ways_out(
@@ -92,10 +65,7 @@ def check_room(
     Where `needed` is an estimate, the bound `least` decides. `kinds` are the source's packed weights.
     """
     least = int(share * (needed if least is None else least))
-    if least <= room(device):
-        return
-    gc.collect()  # a model that was dropped may still wait in a cycle
-    if least > (free := room(device)):
+    if (free := memory.lacking(device, least)) is not None:
         place = "this machine's memory" if device.platform == "cpu" else f"{device} ({device.device_kind})"
         part = f" ({format_bytes(int(needed * share))} here, on this mesh)" * (share != 1)
         raise CombsError(

@@ -18,7 +18,7 @@ from combs_jax.convert.families import Config
 from combs_jax.convert.placement import Destination, place
 from combs_jax.convert.sources import Folder, read_json, refuse_lfs_pointer
 from combs_jax.errors import CombsError
-from combs_jax.params import ModelInfo, Params, weight_dtype
+from combs_jax.params import ModelInfo, Params, resolve_spec, weight_dtype
 from combs_jax.quant import Packed
 from combs_jax.sharding.weights import gathered, on_host
 from combs_jax.spec import ArchSpec
@@ -145,5 +145,5 @@ def host_tensor(parts: Sequence[Weight], unpacked: DTypeLike) -> np.ndarray:
 
 def to_tensors(params: Params) -> dict[str, np.ndarray]:
     """The weights under their Hugging Face names, on the host. Packed ones are unpacked, to float32."""
-    weights, tensors = params.named(), names.layout(params.spec, params.info.family)
+    tensors, weights = names.layout(resolve_spec(params), params.info.family), params.named()
     return {name: host_tensor([weights[path] for path in paths], np.float32) for name, paths in tensors.items()}

@@ -20,6 +20,7 @@ from combs_jax.convert.hf_tokenizer import read_tokenizer
 from combs_jax.convert.placement import Destination, Form
 from combs_jax.convert.sources import Folder, read_json
 from combs_jax.errors import CombsError
+from combs_jax.memory import most_bytes
 from combs_jax.params import ModelInfo, Params, weight_dtype
 from combs_jax.spec import ArchSpec
 from combs_jax.text import Tokenizer
@@ -46,7 +47,7 @@ def _gguf_plan(source: GgufSource, tie_embeddings: bool | None = None) -> Plan:
 
 
 def _check_room(spec: ArchSpec, forms: dict[str, Form], to: Destination, **details: Any) -> None:
-    fit.check_room(spec, nbytes(forms), min(to.devices, key=fit.room), share=to.share(spec, forms), **details)
+    fit.check_room(spec, nbytes(forms), min(to.devices, key=most_bytes), share=to.share(spec, forms), **details)
 
 
 def _hf_plan(folder: Folder, dtype: np.dtype, to: Destination, prefix: str | None, tie_embeddings: bool | None) -> Plan:

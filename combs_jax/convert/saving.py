@@ -16,6 +16,7 @@ from combs_jax.convert.sources import Folder
 from combs_jax.errors import CombsError
 from combs_jax.params import Params, check_fits
 from combs_jax.text import Tokenizer
+from combs_jax.text.tokenizer import check_tokenizer
 
 # What may go when a checkpoint is replaced, beside its config and weights: its tokenizer, and file managers' litter.
 _COMPANIONS = re.compile(
@@ -105,8 +106,7 @@ def save(
     """
     if not isinstance(params, Params):
         raise CombsError(f"save takes the params first and then the path, not a {type(params).__name__}")
-    if not isinstance(tokenizer, Tokenizer | None):
-        raise CombsError(f"tokenizer must come from load_tokenizer; this is a {type(tokenizer).__name__}")
+    check_tokenizer(tokenizer, params.spec.vocab_size)
     check_fits(params, params.spec)
     _check_arrays(params)
     with atomic.replacing(path, functools.partial(check_destination, format=format, overwrite=overwrite)) as written:

@@ -12,9 +12,8 @@ from jaxtyping import Array, Float
 from combs_jax.errors import CombsError, whole_number
 from combs_jax.evaluation.inputs import Text, encode_texts, listed, start_id, starting_with
 from combs_jax.evaluation.targets import Measure, Passage, measure_targets
-from combs_jax.model.inputs import resolve_spec
 from combs_jax.model.logprobs import pick_logprobs
-from combs_jax.params import Params
+from combs_jax.params import Params, resolve_spec
 from combs_jax.text import Tokenizer
 
 DEFAULT_WINDOW = 2048
@@ -124,7 +123,7 @@ def perplexity(
     Each document starts from BOS, else EOS, and each of its tokens is predicted once, from at most `window` tokens
     (2,048 by default, or the model's context if that is less). The window advances by `stride`, by default its length.
     """
-    resolve_spec(params, None)
+    resolve_spec(params)
     corpus = _Corpus([params], documents, tokenizer, window, stride)
     return corpus.summary(corpus.measure(pick_logprobs, progress)[0])
 
@@ -148,7 +147,7 @@ def compare(
     progress: bool = True,
 ) -> Comparison:
     """KL divergence and top-1 agreement of two models with one vocabulary, on documents read as in `perplexity`."""
-    sizes = [resolve_spec(params, None).vocab_size for params in (reference, other)]
+    sizes = [resolve_spec(params).vocab_size for params in (reference, other)]
     if sizes[0] != sizes[1]:
         raise CombsError(f"models to compare need one vocabulary, and these have {sizes[0]:,} and {sizes[1]:,} tokens")
     corpus = _Corpus([reference, other], documents, tokenizer, window, stride)

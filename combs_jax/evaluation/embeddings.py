@@ -12,8 +12,7 @@ from combs_jax.evaluation.inputs import Text, check_length, encode_texts, listed
 from combs_jax.evaluation.packs import Plan, filled, plan_packs
 from combs_jax.evaluation.streaming import cut, fetched, items_by_pack, stream_states
 from combs_jax.kernels.matmul import contract
-from combs_jax.model.inputs import resolve_spec
-from combs_jax.params import Params
+from combs_jax.params import Params, resolve_spec
 from combs_jax.sharding.programs import program
 from combs_jax.text import Tokenizer
 
@@ -50,7 +49,7 @@ def sentence_embeddings(
 
     Strings get the tokenizer's special tokens. `normalize` scales each vector to length 1.
     """
-    spec = resolve_spec(params, None)
+    spec = resolve_spec(params)
     if pooling not in ("mean", "last"):
         raise CombsError(f"pooling must be 'mean' or 'last', not {pooling!r}")
     rows = encode_texts(params, listed(texts, "texts", "['Some text']"), tokenizer, "texts", True)

@@ -10,6 +10,7 @@ from combs_jax.evaluation.targets import Passage
 from combs_jax.model.inputs import check_ids, token_array
 from combs_jax.params import Params
 from combs_jax.text import Tokenizer
+from combs_jax.text.tokenizer import check_tokenizer
 
 Text: TypeAlias = Any  # a string, or token ids as a list or an array
 Namer: TypeAlias = Callable[[int], str]  # what an error calls the item at an index
@@ -29,10 +30,13 @@ def start_id(params: Params, tokenizer: Tokenizer | None) -> int | None:
     return next((token for token in (*own, params.info.bos_id, *params.info.eos_ids) if token is not None), None)
 
 
-def encode_strings(tokenizer: Tokenizer | None, texts: Iterable[Text], special: bool = False) -> dict[str, np.ndarray]:
+def encode_strings(
+    params: Params, tokenizer: Tokenizer | None, texts: Iterable[Text], special: bool = False
+) -> dict[str, np.ndarray]:
     """The ids of each distinct string among `texts`."""
     strings = list(dict.fromkeys(text for text in texts if isinstance(text, str)))
-    if not isinstance(tokenizer, Tokenizer):
+    check_tokenizer(tokenizer, params.spec.vocab_size)
+    if tokenizer is None:
         if any(strings):
             raise CombsError("strings need a tokenizer: pass tokenizer=combs_jax.load_tokenizer(...), or token ids")
         return {"": np.zeros(0, np.int32)}
@@ -58,7 +62,7 @@ def encode_texts(
     params: Params, texts: Sequence[Text], tokenizer: Tokenizer | None, name: str, special: bool
 ) -> list[np.ndarray]:
     """The checked ids of each text. `special` gives strings the tokenizer's special tokens."""
-    encoded, rows = encode_strings(tokenizer, texts, special), []
+    encoded, rows = encode_strings(params, tokenizer, texts, special), []
     for index, text in enumerate(texts):
         rows.append(_ids(text, encoded, f"{name}[{index}]"))
         check_ids(rows[-1], params.spec, f"{name}[{index}]")
@@ -89,7 +93,7 @@ def encode_pairs(params: Params, pairs: Sequence[Any], tokenizer: Tokenizer | No
     tokens are those of the whole text past the context's count.
     """
     pieces = [_pieces(pair, name(index)) for index, pair in enumerate(pairs)]
-    encoded = encode_strings(tokenizer, (text for *texts, _ in pieces for text in texts))
+    encoded = encode_strings(params, tokenizer, (text for *texts, _ in pieces for text in texts))
     start, passages = start_id(params, tokenizer), []
     contexts: dict[int, np.ndarray] = {}  # choices often share one list, and converting it is most of the work here
     for index, (first, second, joined) in enumerate(pieces):

@@ -8,8 +8,7 @@ import numpy as np
 
 from combs_jax.evaluation.inputs import Namer, Text, check_length, encode_pairs, listed
 from combs_jax.evaluation.targets import passage_logprobs
-from combs_jax.model.inputs import resolve_spec
-from combs_jax.params import Params
+from combs_jax.params import Params, resolve_spec
 from combs_jax.text import Tokenizer
 
 
@@ -41,6 +40,6 @@ def score(
     Pass all pairs in one call: a prefix that several share is computed once. Strings get the tokenizer's BOS, and ids
     are used as given. An empty context conditions on BOS, else EOS.
     """
-    resolve_spec(params, None)
+    resolve_spec(params)
     pairs = listed(pairs, "pairs", "[('The capital of France is', ' Paris')]")
     return score_named(params, pairs, tokenizer, "pair {}".format, progress)

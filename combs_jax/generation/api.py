@@ -15,10 +15,11 @@ from combs_jax.generation.requests import Request, encode_prompts, make_requests
 from combs_jax.generation.sampling import History, sampling_rules
 from combs_jax.generation.scheduler import Job, PromptCache, Scheduler
 from combs_jax.generation.transcript import Generation, Reading, Transcript
-from combs_jax.model.inputs import check_ids, resolve_spec, token_array
-from combs_jax.params import Params
+from combs_jax.model.inputs import check_ids, token_array
+from combs_jax.params import Params, resolve_spec
 from combs_jax.progress import progress
 from combs_jax.text import Tokenizer
+from combs_jax.text.tokenizer import check_tokenizer
 from combs_jax.tracing import is_tracing
 
 
@@ -46,8 +47,7 @@ class Options(TypedDict, total=False):
 
 
 def _reading(params: Params, tokenizer: Tokenizer | None, options: dict[str, Any], streaming: bool) -> Reading:
-    if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
-        raise CombsError(f"tokenizer must come from combs_jax.load_tokenizer, not be a {type(tokenizer).__name__}")
+    check_tokenizer(tokenizer, params.spec.vocab_size)
     stop = options.get("stop", ())
     stop = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
     if not all(isinstance(one, str) and one for one in stop):
@@ -120,7 +120,7 @@ def start(
         raise CombsError(f"there is no option {min(unknown)!r}; the options are {', '.join(Options.__annotations__)}")
     if is_tracing():
         raise CombsError("generate runs a loop on the host, so it cannot be traced; under jit, use prefill and decode")
-    resolve_spec(params, None)
+    resolve_spec(params)
     options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     rules = sampling_rules(
         temperature, *map(options.get, ("top_k", "top_p", "min_p", "repetition_penalty", "logits_fn"))

@@ -13,7 +13,7 @@ from combs_jax.cache.state import Cache, check_room
 from combs_jax.model import inputs as checks
 from combs_jax.model.decoder import head, look_up
 from combs_jax.model.step import Output, poisoned, step
-from combs_jax.params import Params
+from combs_jax.params import Params, resolve_spec
 from combs_jax.sharding.programs import Program, program
 from combs_jax.spec import ArchSpec
 from combs_jax.tracing import is_tracing
@@ -93,7 +93,7 @@ def _call(
     embeds: Any,
     donate: bool,
 ) -> tuple[Array, Any]:
-    spec = checks.resolve_spec(params, spec)
+    spec = resolve_spec(params, spec)
     inputs, mask = checks.model_inputs(spec, tokens, embeds, mask, axes)
     if cache is not None:
         checks.check_cache(cache, params, spec, inputs.shape[0])
@@ -184,7 +184,7 @@ def _embed(params: Params, spec: ArchSpec, tokens: Array) -> Array:
 
 def embed(params: Params, tokens: Ids, *, spec: ArchSpec | None = None) -> Float[Array, "*shape hidden"]:
     """What `forward` feeds its first layer, the family's embedding scale included; `embeds=` takes it."""
-    spec, tokens = checks.resolve_spec(params, spec), checks.token_array(tokens, None)
+    spec, tokens = resolve_spec(params, spec), checks.token_array(tokens, None)
     if not is_tracing():
         checks.check_ids(np.asarray(tokens), spec)
     return _embed(params, spec, tokens)
@@ -197,5 +197,5 @@ def unembed(
     params: Params, states: Float[Array, "*shape hidden"], *, spec: ArchSpec | None = None
 ) -> Float[Array, "*shape vocab"]:
     """Float32 logits from final-normed states."""
-    spec = checks.resolve_spec(params, spec)
+    spec = resolve_spec(params, spec)
     return _unembed(params, spec, checks.float_array(states, None, spec, "states"))

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Int
 
 from combs_jax.cache.state import Cache, check_usable
 from combs_jax.errors import CombsError
-from combs_jax.params import Params, check_fits
+from combs_jax.params import Params
 from combs_jax.spec import ArchSpec
 
 
@@ -73,17 +73,6 @@ def float_array(values: Any, axes: tuple[str, ...] | None, spec: ArchSpec, name:
         wanted = ", ".join([*(axes or ["..."]), str(spec.hidden_size)])
         raise CombsError(f"{name} must be floats of shape [{wanted}], not {values.dtype} of shape {list(values.shape)}")
     return values
-
-
-def resolve_spec(params: Params, spec: ArchSpec | None) -> ArchSpec:
-    if not isinstance(params, Params):
-        raise CombsError(f"params must come from load, from_tensors or init_params, not be a {type(params).__name__}")
-    if spec is None or spec is params.spec:
-        return params.spec
-    if not isinstance(spec, ArchSpec):
-        raise CombsError(f"spec must be an ArchSpec, not a {type(spec).__name__}")
-    check_fits(params, spec)
-    return spec
 
 
 def model_inputs(spec: ArchSpec, tokens: Any, embeds: Any, mask: Any, axes: tuple[str, ...]) -> tuple[Any, Any]:

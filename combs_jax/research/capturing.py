@@ -17,7 +17,7 @@ from combs_jax.model import inputs as checks
 from combs_jax.model.norms import rms_norm
 from combs_jax.model.step import Output, step_and_capture
 from combs_jax.model.taps import KEYS, WEIGHTS, site_names
-from combs_jax.params import Params
+from combs_jax.params import Params, resolve_spec
 from combs_jax.research.arguments import bucketed, checked_inputs, expand
 from combs_jax.sharding.programs import program
 from combs_jax.spec import ArchSpec
@@ -159,7 +159,7 @@ def capture(
 
     They are float32, as patches leave them, and zero at padding. `logits=False` skips the head.
     """
-    spec = checks.resolve_spec(params, spec)
+    spec = resolve_spec(params, spec)
     names = tuple(expand(names, site_names(spec), "activation"))
     inputs, mask = checked_inputs(spec, tokens, embeds, mask)
     if cache is not None:
@@ -175,5 +175,5 @@ def capture(
 
 def final_norm(params: Params, resid: Float[Array, "*shape hidden"]) -> Float[Array, "*shape hidden"]:
     """A residual stream of any layer as the final-normed states that `unembed` takes: the logit lens."""
-    spec = checks.resolve_spec(params, None)
+    spec = resolve_spec(params)
     return rms_norm(spec, checks.float_array(resid, None, spec, "resid"), params.final_norm)

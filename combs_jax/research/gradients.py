@@ -9,10 +9,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from combs_jax.errors import CombsError
-from combs_jax.model.inputs import resolve_spec
 from combs_jax.model.logprobs import token_logprobs
 from combs_jax.model.step import step
-from combs_jax.params import Params
+from combs_jax.params import Params, resolve_spec
 from combs_jax.research.arguments import bucketed, checked_inputs
 from combs_jax.sharding.programs import program
 from combs_jax.spec import ArchSpec
@@ -21,7 +20,7 @@ from combs_jax.tracing import is_tracing
 
 def remat(params: Params, enabled: bool = True) -> Params:
     """Params whose backward pass keeps only each layer's input, and computes the layer again."""
-    resolve_spec(params, None)
+    resolve_spec(params)
     return dataclasses.replace(params, remat=bool(enabled))
 
 

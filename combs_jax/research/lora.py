@@ -13,8 +13,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from combs_jax.errors import CombsError, whole_number
 from combs_jax.kernels.matmul import contract
-from combs_jax.model.inputs import resolve_spec
-from combs_jax.params import Params
+from combs_jax.params import Params, check_key, resolve_spec
 from combs_jax.quant import Packed
 from combs_jax.research.arguments import expand
 from combs_jax.sharding.programs import program
@@ -38,7 +37,7 @@ def lora_scale(alpha: Any, rank: int, rslora: bool) -> float:
 
 def adapters(params: Params) -> dict[str, LowRank]:
     """The adapted weights by path; there must be some."""
-    resolve_spec(params, None)
+    resolve_spec(params)
     found = {path: w for path, w in params.named(beside_patches=True).items() if isinstance(w, LowRank)}
     if not found:
         raise CombsError("these params hold no LoRA adapter; give them one with add_lora or load_lora")
@@ -78,9 +77,8 @@ def add_lora(
     A target is a projection of every layer, such as "q", or of one, such as "layers.3.q". The update is scaled by
     `alpha / rank`, or by `alpha / sqrt(rank)` with `rslora`; `alpha` defaults to `rank`.
     """
-    valid = adaptable(resolve_spec(params, None))
-    if not isinstance(key, jax.Array | np.ndarray):
-        raise CombsError(f"key must be a JAX random key, such as jax.random.key(0), not {key!r}")
+    valid = adaptable(resolve_spec(params))
+    check_key(key)
     rank = whole_number("rank", rank, 1, MAX_RANK)
     scale = lora_scale(rank if alpha is None else alpha, rank, rslora)
     targets = [targets] if isinstance(targets, str) else targets

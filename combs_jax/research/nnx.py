@@ -8,8 +8,7 @@ from jaxtyping import Array, Float
 
 from combs_jax.cache.state import Cache
 from combs_jax.model import forward
-from combs_jax.model.inputs import resolve_spec
-from combs_jax.params import Params
+from combs_jax.params import Params, resolve_spec
 from combs_jax.quant import Packed
 from combs_jax.research.gradients import loss
 from combs_jax.weights import LowRank, is_weight
@@ -31,7 +30,7 @@ class Model(nnx.Module):
     """Params as NNX variables. `nnx.Param` selects what is trained: the LoRA factors if any, else the dense weights."""
 
     def __init__(self, params: Params) -> None:
-        resolve_spec(params, None)
+        resolve_spec(params)
         adapted = any(isinstance(w, LowRank) for w in params.named(beside_patches=True).values())
 
         def frozen(node: Any) -> Any:

@@ -14,9 +14,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int
 
 from combs_jax.errors import CombsError
-from combs_jax.model.inputs import resolve_spec
 from combs_jax.model.taps import WEIGHTS, Patch, Place, site_names
-from combs_jax.params import Params
+from combs_jax.params import Params, resolve_spec
 from combs_jax.research.arguments import expand
 from combs_jax.research.capturing import Capture, find_columns
 
@@ -125,7 +124,7 @@ def patch(params: Params, patches: Mapping[str, Callable[..., Array] | Capture])
     A patch is a function of one token, `(x, position) -> x`, or a `Capture`, whose activations replace those at the
     same positions. Bind arrays with `jax.tree_util.Partial`: then a change in them compiles nothing.
     """
-    spec = resolve_spec(params, None)
+    spec = resolve_spec(params)
     if not isinstance(patches, Mapping):
         raise CombsError(f"patches must be a dict from names to patches, not a {type(patches).__name__}")
     chains, valid = dict(params.patches or {}), site_names(spec)
@@ -142,6 +141,7 @@ def patch(params: Params, patches: Mapping[str, Callable[..., Array] | Capture])
 
 def unpatch(params: Params) -> Params:
     """The params without their patches."""
+    resolve_spec(params)
     return dataclasses.replace(params, patches=None)
 
 

@@ -16,8 +16,7 @@ from combs_jax.convert.builder import StoredTensor
 from combs_jax.convert.hf import read_safetensors
 from combs_jax.convert.sources import open_folder, read_json, write_json
 from combs_jax.errors import CombsError, whole_number
-from combs_jax.model.inputs import resolve_spec
-from combs_jax.params import Params, weight_table
+from combs_jax.params import Params, resolve_spec, weight_table
 from combs_jax.research.lora import MAX_RANK, adaptable, adapters, attach, lora_scale
 from combs_jax.weights import LowRank
 
@@ -84,7 +83,7 @@ def _read_factor(tensors: Mapping[str, StoredTensor], name: str, shape: tuple[in
 
 def load_lora(params: Params, source: str | os.PathLike[str], *, revision: str | None = None) -> Params:
     """Params with the LoRA adapter of a PEFT folder or hub id."""
-    table, folder = weight_table(resolve_spec(params, None)), open_folder(atomic.current(source), revision)
+    table, folder = weight_table(resolve_spec(params)), open_folder(atomic.current(source), revision)
     config = read_json(folder.require(CONFIG))
     _check_config(config, folder.name)
     if folder.find(WEIGHTS) is None and "adapter_model.bin" in folder.files():

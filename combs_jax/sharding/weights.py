@@ -9,8 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from combs_jax.errors import CombsError
-from combs_jax.params import Leaf, Params, weight_table
+from combs_jax.params import Leaf, Params, resolve_spec, weight_table
 from combs_jax.quant import Packed
 from combs_jax.sharding.meshes import AnyMesh, check_mesh, mesh_of, partition, placed
 from combs_jax.spec import ArchSpec
@@ -57,8 +56,7 @@ def _with_placed(params: Params, changed: Iterable[tuple[str, Any]], mesh: AnyMe
 
 def shard(params: Params, mesh: Mesh) -> Params:
     """The params on `mesh`, as `load(..., mesh=mesh)` would give them. They may come from another mesh."""
-    if not isinstance(params, Params):
-        raise CombsError(f"shard takes the params first and then the mesh, not a {type(params).__name__}")
+    resolve_spec(params)
     check_mesh(mesh)
     return _with_placed(params, params.named(beside_patches=True).items(), mesh)
 

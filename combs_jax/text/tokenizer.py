@@ -41,7 +41,7 @@ class Tokenizer:
         self.backend.no_truncation()  # a saved tokenizer may carry the settings of its last use
         self.backend.no_padding()
 
-    @property
+    @functools.cached_property
     def vocab_size(self) -> int:
         return self.backend.get_vocab_size()
 
@@ -148,4 +148,15 @@ class Tokenizer:
         chat = "with" if self.chat_template else "without"
         return (
             f"Tokenizer({self.vocab_size:,} tokens, bos_id={self.bos_id}, eos_id={self.eos_id}, {chat} a chat template)"
+        )
+
+
+def check_tokenizer(tokenizer: Any, vocab_size: int) -> None:
+    """Refuses another model's tokenizer. Sizes may differ a little: models pad theirs, and tokenizers gain tokens."""
+    if not isinstance(tokenizer, Tokenizer | None):
+        raise CombsError(f"tokenizer must come from combs_jax.load_tokenizer, not be a {type(tokenizer).__name__}")
+    if tokenizer and abs(tokenizer.vocab_size - vocab_size) > max(1024, vocab_size // 10):
+        raise CombsError(
+            f"the tokenizer does not fit the model: it has {tokenizer.vocab_size:,} tokens, and the model "
+            f"{vocab_size:,}. Load both from one source, or pass token ids without a tokenizer"
         )

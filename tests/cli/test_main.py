@@ -48,6 +48,12 @@ def test_an_interrupt_or_a_full_disk_ends_cleanly(error, code, shown, monkeypatc
     assert capsys.readouterr().err == shown
 
 
+def test_running_out_of_device_memory_is_one_line(monkeypatch, capsys):
+    monkeypatch.setattr(info, "run", lambda args: jax.numpy.zeros((2**25, 2**25)).block_until_ready())
+    assert main(["info", "model"]) == 1
+    assert capsys.readouterr().err.splitlines()[-1].startswith("combs-jax: out of memory")
+
+
 def test_a_closed_pipe_ends_quietly(tmp_path, request):
     (tmp_path / "config.json").write_text('{"model_type": "llama", "num_hidden_layers": 1}')
     reader, writer = os.pipe()

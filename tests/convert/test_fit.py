@@ -1,6 +1,8 @@
+import dataclasses
 import json
 import types
 
+import jax
 import pytest
 
 import combs_jax as cj
@@ -22,9 +24,9 @@ def gpu(limit, used=0):
 def test_the_refusal_is_exact_and_reads_no_weight(format, tmp_path, monkeypatch):
     params = tiny_params((None,))
     cj.save(params, path := tmp_path / "model", format=format)
-    monkeypatch.setattr(fit, "room", lambda device: nbytes(params))
+    monkeypatch.setattr(memory, "most_bytes", lambda device: nbytes(params))
     assert nbytes(cj.load(path, dtype="float32")) == nbytes(params)
-    monkeypatch.setattr(fit, "room", lambda device: nbytes(params) - 1)
+    monkeypatch.setattr(memory, "most_bytes", lambda device: nbytes(params) - 1)
     monkeypatch.delattr(placement, "_place")
     with pytest.raises(cj.CombsError, match=r'need 66\.2 kB, and 66\.2 kB is free.*dtype="bfloat16" \(33\.1 kB\)'):
         cj.load(path, dtype="float32")
@@ -52,11 +54,8 @@ def test_only_ways_out_that_would_fit_are_offered():
     fit.check_room(LLAMA_8B, 10**13, gpu(None))  # an allocator that tells nothing
 
 
-def test_a_containers_page_cache_counts_as_room(tmp_path, monkeypatch):
-    (tmp_path / "meminfo").write_text("MemAvailable:    1000 kB\n")
-    monkeypatch.setattr(fit, "MEMINFO", tmp_path / "meminfo")
-    monkeypatch.setattr(fit, "CGROUP", tmp_path)
-    monkeypatch.setattr(memory, "free_host_bytes", lambda: 100)
-    for cached, room in ((5000, 5100), (10**9, 1024_000)):
-        (tmp_path / "memory.stat").write_text(f"inactive_file 7\nactive_file {cached}\n")
-        assert fit.room(types.SimpleNamespace(platform="cpu")) == room
+def test_a_cache_or_random_weights_that_cannot_fit_are_refused():
+    with pytest.raises(cj.CombsError, match=r"this cache would take .* Lower batch or max_len"):
+        cj.init_cache(tiny_params(), 2**20, 2**20)
+    with pytest.raises(cj.CombsError, match="these weights would take"):
+        cj.init_params(dataclasses.replace(LLAMA_8B, vocab_size=2**22, hidden_size=2**17), jax.random.key(0))

@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 import combs_jax as cj
-from combs_jax.convert import fit, placement
+from combs_jax import memory
+from combs_jax.convert import placement
 from combs_jax.convert.config_export import export_config
 from combs_jax.quantization import random_quantized
 from combs_jax.sharding.weights import device_bytes
@@ -63,7 +64,7 @@ def test_transformations_keep_the_weights_split():
 
 def test_the_refusal_counts_what_the_mesh_holds(tmp_path, monkeypatch):
     cj.save(params := model(), tmp_path / "model")
-    monkeypatch.setattr(fit, "room", lambda device: 1.5 * nbytes(params))
+    monkeypatch.setattr(memory, "most_bytes", lambda device: 1.5 * nbytes(params))
     cj.load(tmp_path / "model", mesh=mesh(model=4))
     with pytest.raises(cj.CombsError, match="on this mesh"):  # simulated devices share the host's memory
         cj.load(tmp_path / "model", mesh=mesh(data=2, model=4))
