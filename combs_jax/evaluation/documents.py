@@ -15,6 +15,7 @@ from combs_jax.evaluation.targets import Measure, Passage, measure_targets
 from combs_jax.model.logprobs import pick_logprobs
 from combs_jax.params import Params, resolve_spec
 from combs_jax.text import Tokenizer
+from combs_jax.text.tokenizer import check_tokenizer
 
 DEFAULT_WINDOW = 2048
 PLANNED_AT_ONCE = 2**25  # tokens; overlapping windows can hold many times those of their documents
@@ -75,6 +76,7 @@ class _Corpus:
         self.window = whole_number("window", min(DEFAULT_WINDOW, longest) if window is None else window, 1, longest)
         self.stride = whole_number("stride", self.window if stride is None else stride, 1, self.window)
         self.texts = [documents] if isinstance(documents, str) else listed(documents, "documents", "['Some text']")
+        check_tokenizer(tokenizer, models[0].spec.vocab_size)
         start = start_id(models[0], tokenizer)
         self.rows = [
             starting_with(start, ids) for ids in encode_texts(models[0], self.texts, tokenizer, "documents", False)
