@@ -15,7 +15,6 @@ from combs_jax.cli.answers import open_answers
 from combs_jax.cli.files import read_json_lines
 from combs_jax.cli.options import load_model
 from combs_jax.errors import CombsError, whole_number
-from combs_jax.generation import stream
 from combs_jax.generation.api import start
 from combs_jax.generation.requests import encode_prompts
 from combs_jax.text import Tokenizer
@@ -114,5 +113,6 @@ def run(args: argparse.Namespace) -> None:
     text = sys.stdin.read() if args.prompt == "-" else args.prompt
     params, tokenizer = load_model(args)
     (ids,) = encode_prompts(params, [_framed(text, args, tokenizer)], tokenizer)
-    options |= {"max_new_tokens": generating.budget(args, params, ids), "draft": generating.load_draft(args)}
-    generating.print_answer(stream(params, [ids], tokenizer=tokenizer, **options))
+    given: Any = options | {"draft": generating.load_draft(args)}
+    limit, temperature = generating.budget(args, params, ids), given.pop("temperature")
+    generating.print_answer(start(params, [ids], tokenizer, limit, temperature, given, streaming=True, only_call=True))

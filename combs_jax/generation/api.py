@@ -114,8 +114,12 @@ def start(
     given: Options,
     streaming: bool = False,
     skip: Container[tuple[int, int]] = (),
+    only_call: bool = False,
 ) -> Iterator[Generation]:
-    """Results as they finish, or their pieces when `streaming`. Leaves out each `(index, sample)` in `skip`."""
+    """Results as they finish, or their pieces when `streaming`. Leaves out each `(index, sample)` in `skip`.
+
+    The `only_call` of a process compiles no sampler if it is greedy, since no later call could use it.
+    """
     if unknown := given.keys() - Options.__annotations__.keys():
         raise CombsError(f"there is no option {min(unknown)!r}; the options are {', '.join(Options.__annotations__)}")
     if is_tracing():
@@ -129,7 +133,9 @@ def start(
     models, guesses = _speculation(params, options.get("draft"), options.get("draft_tokens"))
     if any(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(models)):  # or each program would send them again
         models = jax.device_put(models)
-    job = Job(models, rules, reading, guesses, cache_dtype(params, options.get("cache_dtype")), planning.current_pace())
+    pace = planning.current_pace()
+    pace = pace._replace(branches=False) if only_call and rules.is_argmax else pace
+    job = Job(models, rules, reading, guesses, cache_dtype(params, options.get("cache_dtype")), pace)
     rows = encode_prompts(params, prompts, tokenizer)
     requests = make_requests(params, rows, max_new_tokens, options.get("n", 1), options.get("seed"))
     return _run(job, [one for one in requests if (one.index, one.sample) not in skip], options)
