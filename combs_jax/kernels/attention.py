@@ -1,6 +1,7 @@
 """Attention over a store in plain JAX, block by block, so that the whole score matrix never exists."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from combs_jax.cache.store import PAGE, Span, Store, round_up
 from combs_jax.kernels.dispatch import has_cudnn, has_kernels, on_cpu, when_differentiated, with_twin
 from combs_jax.kernels.matmul import contract
+from combs_jax.sharding.programs import current_mesh
 
 MASKED = -1e30  # finite, so that a query that sees no key gives no NaN
 CUDNN_LENGTH = 512  # shorter rows do not repay its set-up
@@ -113,11 +115,23 @@ def _attend(q: Array, store: Store, span: Span, *, scoring: Scoring, differentia
     return out.transpose(1, 0, 4, 2, 3, 5).reshape(batch, -1, heads, dim)[:, :length].astype(q.dtype)
 
 
+def _row_by_row(function: Callable[..., Array], q: Array, store: Store, span: Span) -> Array:
+    """Together, rows all read as many blocks as the longest. Pieces of prompts lie far apart, so they go in turn."""
+
+    def one(row: tuple[Array, Span]) -> Array:
+        q, span = jax.tree.map(lambda values: values[None], row)
+        return function(q, store, span)[0]
+
+    return lax.map(one, (q, span))
+
+
 def attend(
     q: Float[Array, "batch seq heads dim"], store: Store, span: Span, scoring: Scoring
 ) -> Float[Array, "batch seq heads dim"]:
     """Causal attention of the span's queries over a store that holds the span's keys already."""
     fast, plain = (functools.partial(_attend, scoring=scoring, differentiable=flag) for flag in (False, True))
+    if on_cpu() and store.layout == "pages" and len(q) > 1 and q.shape[1] >= PAGE and current_mesh() is None:
+        fast = functools.partial(_row_by_row, fast)
     if not kernels_apply(q.dtype, store):
         return when_differentiated(fast, plain)(q, store, span)
     from combs_jax.kernels.hopper.chunk_attention import chunk_attention
