@@ -1,11 +1,14 @@
 """The entry point: picks a command, keeps the compile cache, and turns failures into a line and an exit code."""
 
+import _thread
 import argparse
 import importlib
 import os
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from combs_jax import __version__
 from combs_jax.errors import CombsError
@@ -30,6 +33,14 @@ def _keep_compile_cache() -> None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "combs_jax"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _on_unraisable(failure: Any) -> None:
+    """Python drops a Ctrl-C that lands in JAX's garbage collection callback. So it is sent again, a moment later."""
+    if failure.exc_type is KeyboardInterrupt:
+        threading.Timer(0.05, _thread.interrupt_main).start()
+    else:
+        sys.__unraisablehook__(failure)
 
 
 def _run(argv: Sequence[str]) -> None:
@@ -57,6 +68,7 @@ def _run(argv: Sequence[str]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    earlier, sys.unraisablehook = sys.unraisablehook, _on_unraisable
     try:
         _run(sys.argv[1:] if argv is None else argv)
     except BrokenPipeError:
@@ -68,4 +80,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
+    finally:
+        sys.unraisablehook = earlier
     return 0

@@ -2,6 +2,7 @@ import errno
 import os
 import subprocess
 import sys
+import time
 
 import jax
 import pytest
@@ -46,6 +47,20 @@ def test_an_interrupt_or_a_full_disk_ends_cleanly(error, code, shown, monkeypatc
     monkeypatch.setattr(info, "run", fail)
     assert main(["info", "model"]) == code
     assert capsys.readouterr().err == shown
+
+
+def test_an_interrupt_within_a_finalizer_is_not_lost(monkeypatch):
+    class Interrupted:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    def run(args):
+        Interrupted()
+        for _ in range(1000):
+            time.sleep(0.01)
+
+    monkeypatch.setattr(info, "run", run)
+    assert main(["info", "model"]) == 130
 
 
 def test_running_out_of_device_memory_is_one_line(monkeypatch, capsys):
