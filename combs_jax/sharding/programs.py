@@ -52,9 +52,12 @@ def _multiplies_in_float32(argument: Any) -> bool:
 
 
 class Program:
-    """`jax.jit(function, **options)` for arguments on one device, or on a mesh of any kind."""
+    """`jax.jit(function, **options)` for arguments on one device, or on a mesh of any kind.
 
-    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+    `float32` says that the function multiplies in float32 whatever the params' dtype.
+    """
+
+    def __init__(self, function: Callable[..., Any], float32: bool = False, **options: Any) -> None:
         @functools.wraps(function)
         def traced(*args: Any, **named: Any) -> Any:
             meshes = {mesh_of(leaf) for leaf in jax.tree.leaves((args, named))} - {None}
@@ -74,6 +77,7 @@ class Program:
                 results = _settled(function(*args, **named), inner)
             return _settled(results, outer) if outer.explicit_axes else results
 
+        self._float32 = float32
         self._jitted = jax.jit(traced, **options)
         self._with_cublas = jax.jit(traced, compiler_options=CUBLAS_ONLY, **options)
         self.lower, self.eval_shape = self._jitted.lower, self._jitted.eval_shape
@@ -82,7 +86,7 @@ class Program:
         if not is_tracing():  # only the outermost jit sees values, or takes options for the compiler
             if jax.distributed.is_initialized():
                 check_agreement(mesh_of((args, named)), (args, named))
-            if jax.default_backend() == "gpu" and _multiplies_in_float32(args):
+            if jax.default_backend() == "gpu" and (self._float32 or _multiplies_in_float32(args)):
                 return self._with_cublas(*args, **named)
         return self._jitted(*args, **named)
 

@@ -152,3 +152,5 @@ def test_float32_products_on_a_gpu_are_left_to_cublas(monkeypatch):
         assert total([params]) == params.final_norm.sum()
         assert total._with_cublas._cache_size() == compiled
     assert jax.jit(total)([model()]) == model().final_norm.sum()
+    square = Program(lambda x: x @ x, float32=True)
+    assert square(np.eye(2, dtype=np.float32)).trace() == 2 and square._with_cublas._cache_size() == 1
