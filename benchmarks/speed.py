@@ -22,6 +22,7 @@ import numpy as np
 from common import medians, report, timed
 
 import combs_jax as cj
+from combs_jax.cli.workloads import random_prompts
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # A name: the model, its packing, the batch sizes to decode at, and its other rows.
@@ -45,7 +46,7 @@ print(tokenizer.decode(model.generate(**inputs, max_new_tokens=1, do_sample=Fals
 
 def prefill(args, params, peer):
     length = 512 if peer else 2048
-    tokens = np.random.default_rng(0).integers(0, params.spec.vocab_size, (1, length))
+    tokens = random_prompts(params, 1, length)
 
     def ours():
         return np.asarray(cj.prefill(params, tokens, cj.init_cache(params, 1, length), donate=True)[0])
@@ -60,7 +61,7 @@ def prefill(args, params, peer):
 
 def loop(args, params, _):
     """A researcher's own greedy loop over `forward`, which keeps its cache of 1,024 slots a value."""
-    prompt = np.random.default_rng(0).integers(0, params.spec.vocab_size, (1, args.context))
+    prompt = random_prompts(params, 1, args.context)
     logits, filled = cj.prefill(params, prompt, cj.init_cache(params, 1, 1024))
 
     def run():

@@ -1,6 +1,7 @@
 """Packing and unpacking a whole model."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from jax.typing import DTypeLike
@@ -33,6 +34,17 @@ def matrix_kinds(spec: ArchSpec, mix: str) -> dict[str, str]:
     return kinds
 
 
+def _with_bases(params: Params, change: Callable[[str, Any], Any]) -> Params:
+    """`params` with `change(path, weight)` for each weight. A LoRA adapter stays, over its changed base."""
+
+    def changed(path: str, weight: Weight) -> Weight:
+        if isinstance(weight, LowRank):
+            return dataclasses.replace(weight, base=change(path, weight.base))
+        return change(path, weight)
+
+    return remade(params, ((path, changed(path, weight)) for path, weight in params.named(beside_patches=True).items()))
+
+
 def quantize(params: Params, kind: str) -> Params:
     """`params` with every matrix packed as `kind`: "q8_0", "q5_1", "q5_0", "q4_1" or "q4_0".
 
@@ -46,27 +58,18 @@ def quantize(params: Params, kind: str) -> Params:
     if not (kinds := matrix_kinds(resolve_spec(params), kind)):
         raise CombsError("no matrix of this model can be packed: its width must be a multiple of 32")
 
-    def pack(weight: Any, kind: str) -> Any:
-        if isinstance(weight, LowRank):
-            return dataclasses.replace(weight, base=pack(weight.base, kind))
-        if isinstance(weight, Packed):
-            return weight if weight.kind == kind else _round(_unpack(weight, "float32"), kind)
-        return _round(weight, kind)
+    def pack(path: str, weight: Any) -> Any:
+        if path not in kinds or (isinstance(weight, Packed) and weight.kind == kinds[path]):
+            return weight
+        return _round(_unpack(weight, "float32") if isinstance(weight, Packed) else weight, kinds[path])
 
-    weights = params.named(beside_patches=True)
-    return remade(params, ((path, pack(weights[path], kind)) for path, kind in kinds.items()))
+    return _with_bases(params, pack)
 
 
 def dequantize(params: Params) -> Params:
     """`params` with every packed matrix dense, in `params.dtype`."""
     resolve_spec(params)
-
-    def unpack(weight: Any) -> Any:
-        if isinstance(weight, LowRank):
-            return dataclasses.replace(weight, base=unpack(weight.base))
-        return _unpack(weight, params.dtype) if isinstance(weight, Packed) else weight
-
-    return remade(params, ((path, unpack(weight)) for path, weight in params.named(beside_patches=True).items()))
+    return _with_bases(params, lambda _, w: _unpack(w, params.dtype) if isinstance(w, Packed) else w)
 
 
 def random_quantized(spec: ArchSpec, key: PRNGKeyArray, mix: str, dtype: DTypeLike | None = None) -> Params:

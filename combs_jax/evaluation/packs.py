@@ -110,8 +110,8 @@ def _side_by_side(tries: Sequence[Trie], rows: int, length: int, slots: int) -> 
     tokens, tree = filled(nothing, length)[None], Tree(*[filled(nothing, slots)[None]] * 2)  # type: ignore[arg-type]
     idle, no_move = Pack([], tokens, _span(0, 0, tree), tokens), Move(filled(nothing, MOVED_AT_ONCE)[None], _span(0, 0))
 
-    def stacked(parts: Sequence[Any]) -> Any:
-        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+    def stacked(trees: Sequence[Any]) -> Any:
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *trees)
 
     each = [_tree_packs(trie, length, slots) for trie in tries] + [iter(())] * (rows - len(tries))
     for packs in itertools.zip_longest(*each, fillvalue=idle):

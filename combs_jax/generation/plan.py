@@ -93,7 +93,7 @@ class _Memory:
     """What a cache costs on each device, and what there is for it."""
 
     def __init__(self, models: tuple[Params, ...], dtype: np.dtype, free: int, max_len: int, rings: bool) -> None:
-        mesh = mesh_of(models)
+        mesh = mesh_of(models[0].final_norm)
         layers = [(params.spec, layer.window) for params in models for layer in params.spec.layers]
         sizes = [
             (
@@ -135,7 +135,7 @@ def _fitted(
 
 def _free_on_each_device(params: Params) -> int:
     devices = list(params.final_norm.sharding.addressable_devices)
-    return min(from_each_process(mesh_of(params), min(map(free_bytes, devices)) // sharers(devices)))
+    return min(from_each_process(mesh_of(params.final_norm), min(map(free_bytes, devices)) // sharers(devices)))
 
 
 def make_plan(

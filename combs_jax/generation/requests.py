@@ -109,7 +109,7 @@ def make_requests(params: Params, rows: list[np.ndarray], max_new_tokens: Any, n
     if len(rows) * (n := whole_number("n", n, 1)) > MAX_SEQUENCES:
         raise CombsError(f"one call generates at most {MAX_SEQUENCES:,} sequences, not {len(rows) * n:,}; split it")
     if seed is None:
-        seed = from_each_process(mesh_of(params), secrets.randbits(64))[0]
+        seed = from_each_process(mesh_of(params.final_norm), secrets.randbits(64))[0]
     seed = whole_number("seed", seed, 0, 2**64 - 1)
     requests, context = [], params.info.context_length
     repeats: Counter[bytes] = Counter()
