@@ -53,6 +53,12 @@ class SimulatedThreads:
         places = self._places(index, size, self.shared.shape[1], where)
         self.shared[self.rank[self.zero + where > 0, None], places] = self._raw(words, size, where)
 
+    def prefetch(self, array, index, size, count, where):
+        self._places(index + count - 1, size, array.size, where)
+
+    def fence_for_tensor_cores(self):
+        pass
+
     def sync(self, cluster=False):
         pass
 
@@ -95,6 +101,14 @@ class SimulatedThreads:
         left = np.block([[pairs(a[0]), pairs(a[2])], [pairs(a[1]), pairs(a[3])]])
         product = left @ np.concatenate([pairs(word) for word in b], -1).transpose(0, 2, 1)
         return [c[i] + product[:, i // 2 * 8 : i // 2 * 8 + 8, i % 2 :: 2].ravel() for i in range(4)]
+
+    def wgmma(self, a, start, offsets, c):
+        assert (np.ptp((self.zero + start).reshape(-1, 128), axis=1) == 0).all(), "four warps share one matrix"
+        for fragment, offset in zip(a, offsets, strict=True):
+            words = (start + offset) * 4 + self.thread % 32
+            halves = [self.load_shared(words, 4, 32 * group)[0] for group in range(2 * len(c))]
+            c = [self.mma(fragment, halves[group :: len(c)], sums) for group, sums in enumerate(c)]
+        return c
 
     def reciprocal(self, value):
         return 1 / value

@@ -37,7 +37,7 @@ def fused_products(
 ) -> list[Array]:
     """What `twin` computes, through the kernel where that applies."""
     if has_kernels() and dtype == jnp.bfloat16:
-        from combs_jax.kernels.hopper import gated_matmul, products
+        from combs_jax.kernels.hopper import gated_matmul, products, streamed_products
 
         def gated(operands: Operands) -> list[Array]:
             x, weights = lax.optimization_barrier((operands.x, operands.weights))
@@ -46,6 +46,8 @@ def fused_products(
 
         if products.applies(operands, fused):
             return with_twin(lambda operands: products.products(operands, fused), twin)(operands)
+        if streamed_products.applies(operands, fused):
+            return with_twin(lambda operands: streamed_products.streamed_products(operands, fused), twin)(operands)
         if gated_matmul.applies(operands, fused):
             return with_twin(gated, twin)(operands)
     return twin(operands)

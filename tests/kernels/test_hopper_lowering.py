@@ -11,7 +11,10 @@ import pytest
 import combs_jax as cj
 from combs_jax.cache.store import Span, Tree
 from combs_jax.kernels import dispatch
+from combs_jax.kernels.hopper.products import products
+from combs_jax.kernels.matmul import Fused, Operands
 from combs_jax.model.decoder import run_layers
+from combs_jax.quant import Packed
 from combs_jax.quantization import random_quantized
 
 ROPE = cj.Rope(1e4, 64)
@@ -46,6 +49,21 @@ def kernels(function, *args, platform="cuda"):
 def test_each_distinct_decode_kernel_is_lowered_once(mix, batch, kind):
     found = kernels(cj.forward, *abstract(SPEC, mix, batch, 1, kind=kind))
     assert found == {"products": 5, "decode_attention": 2}
+
+
+@pytest.mark.parametrize(("mix", "kernel"), [(None, "streamed_products"), ("q4_k", "products")])
+@pytest.mark.parametrize("batch", [20, 64, 128])
+def test_a_large_batch(mix, kernel, batch):
+    assert kernels(cj.forward, *abstract(SPEC, mix, batch, 1)) == {kernel: 5, "decode_attention": 2}
+
+
+@pytest.mark.parametrize("rows", [48, 64, 128])
+@pytest.mark.parametrize("out", [2048, 4096, 8192, 16384])
+@pytest.mark.parametrize("gate", [None, "silu"])
+def test_every_tiling_for_many_rows_fits_shared_memory(rows, out, gate):
+    count, x = 2 if gate else 1, jax.ShapeDtypeStruct((rows, 1024), jnp.bfloat16)
+    operands = Operands(x, (Packed.abstract("q4_0", (out, 1024)),) * count, (None,) * count, None, None)
+    assert kernels(lambda operands: products(operands, Fused(0.0, 0.0, gate)), operands) == {"products": 1}
 
 
 def test_a_chunk_with_a_softcap():

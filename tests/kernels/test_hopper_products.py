@@ -1,39 +1,16 @@
-import jax.numpy as jnp
-import numpy as np
 import pytest
 
 from combs_jax.kernels.dispatch import has_kernels
 from combs_jax.kernels.hopper.products import products
 from combs_jax.kernels.hopper.tilings import Tiling
-from combs_jax.kernels.matmul import Fused, Operands
 from combs_jax.quant import FORMATS
-from tests.kernels.references import BFLOAT16, gated, random_weight
-from tests.support import assert_close
+from tests.kernels.references import check_products
 
 pytestmark = pytest.mark.usefixtures("threads")
 
 
-def check(rows, width, outs, kinds, *, norm=False, gate=None, bias=False, onto=False, tiling=None):
-    rng = np.random.default_rng([rows, width, *outs])
-    weights, dense = zip(
-        *(random_weight(rng, kind, (out, width)) for kind, out in zip(kinds, outs, strict=True)), strict=True
-    )
-    x = (rng.normal(size=(rows, width)) * (30 if norm else 1)).astype(np.float32 if norm else jnp.bfloat16)
-    gain = rng.normal(size=width).astype(jnp.bfloat16) if norm else None
-    biases = tuple(rng.normal(size=out).astype(jnp.bfloat16) if bias else None for out in outs)
-    residual = rng.normal(size=(rows, outs[0])).astype(np.float32) if onto else None
-    got = products(Operands(x, weights, biases, gain, residual), Fused(100.0, 1.0, gate), tiling)
-
-    x = x.astype(np.float64)
-    if norm:
-        x = x / np.sqrt(np.mean(x * x) + 100) * (gain.astype(np.float64) + 1)
-    want = [
-        x @ w.T + (b.astype(np.float64) if bias else 0) + (residual if onto else 0)
-        for w, b in zip(dense, biases, strict=True)
-    ]
-    want = [gated(gate, *want)] if gate else want
-    for one, other in zip(got, want, strict=True):
-        assert_close(one, other, BFLOAT16)
+def check(*shape, tiling=None, **options):
+    check_products(lambda *args: products(*args, tiling), *shape, **options)
 
 
 @pytest.mark.parametrize("kind", ["dense", *FORMATS])
@@ -41,7 +18,9 @@ def test_every_format(kind):
     check(3, 768, [40], [kind])
 
 
-@pytest.mark.parametrize(("rows", "width"), [(1, 576), (2, 896), (9, 1152), (16, 576), (33, 896), (64, 1152), (67, 64)])
+@pytest.mark.parametrize(
+    ("rows", "width"), [(1, 576), (2, 896), (9, 1152), (16, 576), (33, 896), (64, 1152), (131, 64)]
+)
 def test_odd_shapes(rows, width):
     check(rows, width, [50], ["q5_0"], onto=True)
 
@@ -59,9 +38,23 @@ def test_a_norm_across_a_cluster():
     check(1, 1792, [70], ["q4_k"], norm=True, tiling=Tiling(2, 2, 2, 256, 2))
 
 
+@pytest.mark.parametrize(
+    ("rows", "outs", "kinds", "options", "tiling"),
+    [
+        (27, [132, 68], ["q4_k", "q6_k"], {"bias": True}, Tiling(4, 2, 1, 128, 2, True)),
+        (64, [136, 136], ["q4_k", "q8_0"], {"gate": "silu", "bias": True}, Tiling(8, 1, 1, 256, 1, True)),
+        (100, [131], ["q5_0"], {"onto": True}, Tiling(4, 1, 2, 128, 4, True)),
+        (40, [132], ["q3_k"], {"onto": True}, Tiling(4, 1, 1, 128, 2, True)),
+    ],
+)
+def test_warpgroups(rows, outs, kinds, options, tiling):
+    check(rows, 768, outs, kinds, tiling=tiling, **options)
+
+
 @pytest.mark.skipif(not has_kernels(), reason="too large to simulate")
 @pytest.mark.parametrize(
-    ("rows", "width", "out"), [(1, 14336, 4096), (5, 4096, 9001), (16, 4096, 4096), (64, 8192, 2048)]
+    ("rows", "width", "out"),
+    [(1, 14336, 4096), (5, 4096, 9001), (16, 4096, 4096), (64, 8192, 2048), (57, 3584, 4608), (250, 4096, 4096)],
 )
 def test_real_sizes(rows, width, out):
     check(rows, width, [out], ["q4_k"], onto=True)

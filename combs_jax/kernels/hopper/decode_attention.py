@@ -59,6 +59,9 @@ class _Block:
         self.position = t.select(self.live, t.load(inputs.start, self.row, 4)[0], 0)
         own = inputs.places is None or shape.layout == "pages"
         self.unit = self.row if own else t.select(self.live, t.load(inputs.places, self.row, 4)[0], 0)
+        window = shape.scoring.window
+        self.first = 0 if window is None else t.maximum(self.position - (window - 1), 0) // TILE
+        self.last = self.position // TILE
 
     def locate(self, slot: Any) -> Any:
         """The key's number among the store's vectors. Its value is `size` further on."""
@@ -68,6 +71,20 @@ class _Block:
         return (unit * shape.kv_heads + self.head) * (2 * shape.size) + (
             slot if shape.layout == "rows" else slot % shape.size
         )
+
+    def tile(self, turn: Any) -> tuple[Any, Any]:
+        """This warp's tile in a turn, and its first vector. Past the last tile, it is the last one's vector."""
+        tile = self.first + (turn * self.shape.warps + self.warp) * self.shape.splits + self.t.rank
+        return tile, self.locate(self.t.minimum(tile, self.last) * TILE)
+
+    def prefetch(self, turn: Any) -> None:
+        """Has a tile wait in the L2 cache. Smaller heads have enough warps to keep memory busy, and larger ones no
+        registers to spare."""
+        if self.shape.dim != 128:
+            return
+        t, shape, (tile, vector) = self.t, self.shape, self.tile(turn)
+        wanted = (t.thread % 32 < 2) & (tile <= self.last)
+        t.prefetch(self.data, vector + t.thread % 2 * shape.size, 2 * shape.dim, TILE, wanted)
 
     def items(self, heads: int) -> list[tuple[Any, Any, Any]]:
         """This thread's share of `heads` vectors, a pair of dimensions at a time: head, pair, and whether it exists."""
@@ -119,17 +136,14 @@ class _Block:
         return t.select(seen if window is None else seen & (key > self.position - window), score, MASKED)
 
     def attend(self) -> tuple[Any, Any, list[list[Any]]]:
-        t, shape, window = self.t, self.shape, self.shape.scoring.window
+        t, shape = self.t, self.shape
         pieces, chunks, workers = shape.dim // 32, shape.dim // (8 * self.chunk), shape.warps * shape.splits
         at = t.minimum(self.line, shape.group - 1) * (shape.dim // 8) + self.quad
         query = [t.load_shared(at, 16, 4 * piece) for piece in range(pieces)]
-        first = 0 if window is None else t.maximum(self.position - (window - 1), 0) // TILE
-        last = self.position // TILE
 
         def one_tile(turn: Any, state: Any) -> Any:
             top, total, out = state
-            tile = first + turn * workers + self.warp * shape.splits + t.rank
-            vector = self.locate(t.minimum(tile, last) * TILE)
+            tile, vector = self.tile(turn)
             at = (vector + self.line) * (4 * pieces) + self.quad
             keys = [[t.load(self.data, at, 16, 4 * (half * pieces + i)) for i in range(pieces)] for half in (0, 8)]
             at = (vector + shape.size + 2 * self.quad) * (8 * chunks) + self.line
@@ -137,6 +151,7 @@ class _Block:
                 [t.load(self.data, at, 2 * self.chunk, 8 * (key * chunks + i)) for key in (0, 1, 8, 9)]
                 for i in range(chunks)
             ]
+            self.prefetch(turn + 1)
             scores = []
             for half, key in zip((0, 8), keys, strict=True):
                 raw = [0.0] * 4
@@ -157,7 +172,9 @@ class _Block:
             return new_top, total * decay + weights[0] + weights[1] + weights[2] + weights[3], new_out
 
         return t.loop(
-            (last - first) // workers + 1, one_tile, (MASKED / 2, 0.0, [[0.0, 0.0] for _ in range(shape.dim // 8)])
+            (self.last - self.first) // workers + 1,
+            one_tile,
+            (MASKED / 2, 0.0, [[0.0, 0.0] for _ in range(shape.dim // 8)]),
         )
 
     def merged(self, head: Any, pair: Any, sources: list[tuple[int, int | None]]) -> list[Any]:
@@ -245,6 +262,7 @@ def decode_attention(
 
     def body(t: Threads, inputs: _Inputs, result: Any, data: Any) -> None:
         block = _Block(t, shape, inputs, data)
+        block.prefetch(0)
         block.prepare()
         block.finish(*block.attend(), result)
 

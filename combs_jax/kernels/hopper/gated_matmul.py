@@ -14,7 +14,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from combs_jax.kernels.hopper.products import GATES, is_bfloat16
+from combs_jax.kernels.hopper import arrays
+from combs_jax.kernels.hopper.products import is_bfloat16, is_plain_gate
 from combs_jax.kernels.hopper.threads import MULTIPROCESSORS
 from combs_jax.kernels.matmul import Fused, Operands
 
@@ -27,7 +28,7 @@ FEWEST_ROWS = 4096  # with fewer, the library's products are as fast
 
 def applies(operands: Operands, fused: Fused) -> bool:
     (rows, width), out = operands.x.shape, operands.weights[0].shape[0]
-    plain = fused.gate in GATES and is_bfloat16(operands) and all(bias is None for bias in operands.biases)
+    plain = is_bfloat16(operands) and is_plain_gate(operands, fused)
     return plain and rows >= FEWEST_ROWS and not (rows % TALL or out % OUT or width % DEPTH)
 
 
@@ -35,7 +36,7 @@ def applies(operands: Operands, fused: Fused) -> bool:
 def gated_matmul(
     x: Float[Array, "rows width"], w0: Array, w1: Array, *, gate: str, interpret: Any = None
 ) -> Float[Array, "rows out"]:
-    (rows, width), out, (a, b) = x.shape, w0.shape[0], GATES[gate]
+    (rows, width), out = x.shape, w0.shape[0]
     steps, across, tiles = width // DEPTH, out // OUT, rows // TALL * (out // OUT)
     band = max(size for size in range(1, BAND + 1) if rows // TALL % size == 0)
     clusters = min(MULTIPROCESSORS // BLOCKS, tiles)
@@ -95,10 +96,9 @@ def gated_matmul(
 
                 sums = pl.run_scoped(multiply, plgpu.ACC((ROWS, 2 * OUT), jnp.float32))
                 release(steps - 1)
-                gates, values, (row, column) = sums[:, :OUT], sums[:, OUT:], corner(turn)
-                half = gates * (gates * gates * (b / 2) + a / 2) if b else gates * (a / 2)
+                row, column = corner(turn)
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-                out_tiles[worker] = ((jnp.tanh(half) * 0.5 + 0.5) * gates * values).astype(jnp.bfloat16)
+                out_tiles[worker] = arrays.gated(gate, sums)
                 plgpu.commit_smem()
                 plgpu.copy_smem_to_gmem(
                     out_tiles.at[worker], out_ref.at[pl.ds(row + worker * ROWS, ROWS), pl.ds(column, OUT)]
@@ -106,14 +106,12 @@ def gated_matmul(
 
             plgpu.wait_smem_to_gmem(0)
 
-    transforms = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
     shapes = [(STAGES, ROWS * WORKERS, DEPTH), (STAGES, 2 * OUT, DEPTH), (WORKERS, ROWS, OUT)]
-    options = {"lowering_semantics": plgpu.LoweringSemantics.Lane, "reduction_scratch_bytes": 0}
     return plgpu.kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct((rows, out), jnp.bfloat16),
         scratch_types=[
-            *(plgpu.SMEM(shape, jnp.bfloat16, transforms=transforms) for shape in shapes),
+            *(plgpu.SMEM(shape, jnp.bfloat16, transforms=arrays.SWIZZLED) for shape in shapes),
             plgpu.Barrier(num_arrivals=3, num_barriers=STAGES),
             plgpu.ClusterBarrier(collective_axes=("block",), num_arrivals=WORKERS, num_barriers=STAGES),
         ],
@@ -124,6 +122,6 @@ def gated_matmul(
         num_threads=WORKERS + 1,
         thread_name="worker",
         kernel_name="gated_matmul",
-        compiler_params=plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True, **options),
+        compiler_params=arrays.compiler_params(unsafe_no_auto_barriers=True),
         interpret=interpret,
     )(x, w0, w1)

@@ -17,6 +17,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from combs_jax.kernels.hopper import threads
+from combs_jax.kernels.hopper.tensor_cores import ByWarpgroups, ByWarps
 from combs_jax.kernels.hopper.threads import LOG2_E, Launch, Threads
 from combs_jax.kernels.hopper.tilings import DENSE_ROWS, PACKED_ROWS, ROWS_AT_ONCE, Tiling, choose_tiling
 from combs_jax.kernels.hopper.unpacking import PIECE, read_runs, run_width, unpack_run
@@ -33,6 +34,15 @@ def _total(values: Iterable[Any]) -> Any:
 
 def _floats(t: Threads, word: Any) -> tuple[Any, Any]:
     return t.as_float(word << 16), t.as_float(word & -0x10000)
+
+
+def _added(values: list[Any], others: Iterable[Any]) -> list[Any]:
+    return [*map(operator.add, values, others)]
+
+
+def _gated(t: Threads, gate: str, x: Any, up: Any) -> Any:
+    a, b = GATES[gate]
+    return x * t.reciprocal(t.exp2(x * (x * x * b + a) * -LOG2_E) + 1.0) * up
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,9 +71,14 @@ class _Job:
         return self.tiling.columns // (4 * self.run)
 
     @property
-    def staged(self) -> int:
-        """Pieces in each of the two buffers. Rows are padded, so that two of them do not share banks."""
-        return self.rows * (self.pieces + 4)
+    def cores(self) -> ByWarps | ByWarpgroups:
+        return (ByWarpgroups if self.tiling.warpgroups else ByWarps)(self.rows, self.pieces)
+
+    @property
+    def together(self) -> int:
+        """Neighbouring results that a thread finishes at once."""
+        enough = self.rows * self.tiling.block_rows >= 2 * self.tiling.threads * self.tiling.splits
+        return 4 if enough and self.out % 4 == 0 else 1
 
     @property
     def sums(self) -> int:
@@ -72,7 +87,7 @@ class _Job:
 
     @property
     def shared_bytes(self) -> int:
-        return max(2 * 16 * self.staged, 4 * (self.tiling.column_warps * len(self.members) * self.sums + 32))
+        return max(2 * 16 * self.cores.size, 4 * (self.tiling.column_warps * len(self.members) * self.sums + 32))
 
 
 class _Block:
@@ -139,32 +154,18 @@ class _Block:
                 )
                 gains = [gain + self.fused.norm_offset for word in words[1] for gain in _floats(t, word)]
                 words = [t.pair(values[i] * gains[i], values[i + 1] * gains[i + 1]) for i in range(0, PIECE, 2)]
-            index = turn % 2 * self.job.staged + row * (self.job.pieces + 4) + place
-            t.store_shared(index, 16, [t.select(inside, word, 0) for word in words], real)
-        t.sync()
+            self.job.cores.put(t, turn % 2, row, place, [t.select(inside, word, 0) for word in words], real)
+        self.job.cores.publish(t)
         return squares
 
     def multiply(self, turn: Any, weights: list[Any], sums: list[list[Any]]) -> list[list[Any]]:
         t, job, per_run = self.t, self.job, self.job.run // PIECE
-        start = turn % 2 * job.staged + self.column_warp * (job.steps * 4 * per_run) + self.quad
-        starts = [
-            start + t.minimum(self.line + first, job.rows - 1) * (job.pieces + 4) for first in range(0, job.rows, 8)
-        ]
-        sums = [list(tile) for tile in sums]
         for step in range(job.steps):
-            pairs = [
+            tiles = [
                 [unpack_run(t, self.operands.weights[member], half, step) for half in halves]
                 for (member, _), halves in zip(self.tiles, weights, strict=True)
             ]
-            for piece in range(per_run):
-                for group, at in enumerate(starts):
-                    x = t.load_shared(at, 16, (step * per_run + piece) * 4)
-                    for part in (0, 2):
-                        for tile, (upper, lower) in zip(sums, pairs, strict=True):
-                            i = piece * 4 + part
-                            tile[group] = t.mma(
-                                [upper[i], lower[i], upper[i + 1], lower[i + 1]], x[part : part + 2], tile[group]
-                            )
+            sums = job.cores.multiply(t, turn % 2, (self.column_warp * job.steps + step) * per_run, tiles, sums)
         return sums
 
     def accumulate(self) -> tuple[list[list[Any]], Any]:
@@ -207,36 +208,40 @@ class _Block:
         t.sync(cluster=True)
 
     def finish(self, result: Any) -> None:
-        t, job, tiling, operands = self.t, self.job, self.tiling, self.operands
-        ranks, count = range(tiling.splits), job.rows * tiling.block_rows
+        t, job, tiling, operands, together = self.t, self.job, self.tiling, self.operands, self.job.together
+        ranks, across, out = range(tiling.splits), tiling.block_rows // together, job.out // together
 
-        def gathered(index: Any, offsets: Iterable[int]) -> Any:
-            return _total(t.as_float(t.load_shared(index, 4, offset, rank)[0]) for offset in offsets for rank in ranks)
+        def gathered(index: Any, offsets: Iterable[int], count: int) -> list[Any]:
+            parts = [t.load_shared(index, 4 * count, offset // count, rank) for offset in offsets for rank in ranks]
+            return [_total(map(t.as_float, words)) for words in zip(*parts, strict=True)]
 
-        def one_output(turn: Any, _: Any) -> Any:
+        def one_turn(turn: Any, _: Any) -> Any:
             item = (turn * tiling.splits + t.rank) * tiling.threads + t.thread
-            row, place = t.minimum(item // tiling.block_rows, job.rows - 1), item % tiling.block_rows
-            column = t.minimum(self.first_row + place, job.out - 1)
-            onto = None if operands.onto is None else t.load(operands.onto, row * job.out + column, 4)[0]
+            row, place = t.minimum(item // across, job.rows - 1), item % across
+            column = t.minimum(self.first_row // together + place, out - 1)
+            onto = None if operands.onto is None else t.load(operands.onto, row * out + column, 4 * together)
             if operands.gain is not None:
-                scale = t.rsqrt(gathered(0, range(tiling.threads // 32)) * (1 / job.width) + self.fused.norm_eps)
-            values = []
+                scale = t.rsqrt(gathered(0, range(tiling.threads // 32), 1)[0] * (1 / job.width) + self.fused.norm_eps)
+            products = []
             for position, member in enumerate(job.members):
                 offsets = [32 + (warp * len(job.members) + position) * job.sums for warp in range(tiling.column_warps)]
-                value = gathered(row * (tiling.block_rows + 4) + place, offsets)
-                value = value if operands.gain is None else value * scale
-                bias = operands.biases[member]
-                values.append(value if bias is None else value + t.as_float(t.load(bias, column, 2)[0] << 16))
+                values = gathered(row * (across + 4 // together) + place, offsets, together)
+                values = values if operands.gain is None else [value * scale for value in values]
+                if (bias := operands.biases[member]) is not None:
+                    values = _added(
+                        values, [x for word in t.load(bias, column, 2 * together) for x in _floats(t, word)]
+                    )
+                products.append(values)
             if self.fused.gate is None:
-                size, word = 4, t.as_word(values[0] if onto is None else values[0] + t.as_float(onto))
+                size, words = 4, map(t.as_word, values if onto is None else _added(values, map(t.as_float, onto)))
             else:
-                (gate, up), (a, b) = values, GATES[self.fused.gate]
-                sigmoid = t.reciprocal(t.exp2(gate * (gate * gate * b + a) * -LOG2_E) + 1.0)
-                size, word = 2, t.pair(gate * sigmoid * up, 0.0)
-            t.store(result, row * job.out + column, size, [word], (item < count) & (self.first_row + place < job.out))
+                values = [*map(functools.partial(_gated, t, self.fused.gate), *products), 0.0]
+                size, words = 2, map(t.pair, values[:together:2], values[1::2])
+            real = (item < job.rows * across) & (self.first_row // together + place < out)
+            t.store(result, row * out + column, size * together, [*words], real)
             return ()
 
-        t.loop(pl.cdiv(count, tiling.threads * tiling.splits), one_output)
+        t.loop(pl.cdiv(job.rows * across, tiling.threads * tiling.splits), one_turn)
         if tiling.splits > 1:  # a block's shared memory must outlive its readers
             t.sync(cluster=True)
 
@@ -245,6 +250,10 @@ def is_bfloat16(operands: Operands) -> bool:
     """Whether each weight is bfloat16 or packed, with no adapter."""
     weights = [*operands.weights, *jax.tree.leaves((operands.biases, operands.gain))]
     return all(isinstance(weight, Packed) or getattr(weight, "dtype", None) == jnp.bfloat16 for weight in weights)
+
+
+def is_plain_gate(operands: Operands, fused: Fused) -> bool:
+    return fused.gate in GATES and all(bias is None for bias in operands.biases)
 
 
 def applies(operands: Operands, fused: Fused) -> bool:

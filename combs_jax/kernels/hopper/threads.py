@@ -65,7 +65,7 @@ class Value:
     __gt__, __ge__ = _comparison(arith.CmpIPredicate.sgt), _comparison(arith.CmpIPredicate.sge)
 
 
-def _ptx(text: str, results: str, codes: str, *operands: Any, pure: bool = True) -> list[Value]:
+def _ptx(text: str, results: str, codes: Sequence[str], *operands: Any, pure: bool = True) -> list[Value]:
     types = [_type(code) for code in results]
     joined = (
         llvm.StructType.get_literal(types) if len(types) > 1 else types[0] if types else ir.Type.parse("!llvm.void")
@@ -77,10 +77,14 @@ def _ptx(text: str, results: str, codes: str, *operands: Any, pure: bool = True)
     return [Value(result)] if types else []
 
 
+def _registers(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${first + index}" for index in range(count)) + "}"
+
+
 def _vector(size: int, first: int) -> tuple[str, str]:
     """The type suffix of an access of `size` bytes, and its registers, numbered from `first`."""
-    registers = ", ".join(f"${first + word}" for word in range(max(size // 4, 1)))
-    return {2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}[size], f"{{{registers}}}" if size > 4 else registers
+    registers = _registers(first, size // 4) if size > 4 else f"${first}"
+    return {2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}[size], registers
 
 
 def _instruction(text: str, result: str, codes: str) -> Callable[..., Value]:
@@ -111,10 +115,19 @@ class Threads:
             f"ld.global.L2::128B.{kind} {registers}, [${words}+{offset * size}];", "r" * words, "l", address, pure=False
         )
 
+    def prefetch(self, array: Any, index: Any, size: int, count: int, where: Any) -> None:
+        """Asks for `count` units, a multiple of 16 bytes, to be brought into the L2 cache."""
+        address = self._address(array, index, size)
+        self._only(where, f"cp.async.bulk.prefetch.L2.global [$0], {count * size};", "l", address)
+
+    def _only(self, where: Any, text: str, code: str, address: Any, *words: Any) -> None:
+        """An access in the threads where a condition holds. $0 is its address, and its words start at $2."""
+        guarded = f"{{ .reg .pred p; setp.ne.b32 p, $1, 0; @p {text} }}"
+        _ptx(guarded, "", code + "r" * (1 + len(words)), address, self.select(where, 1, 0), *words, pure=False)
+
     def _store(self, space: str, code: str, address: Any, size: int, words: Sequence[Any], where: Any) -> None:
         kind, registers = _vector(size, 2)
-        text = f"{{ .reg .pred p; setp.ne.b32 p, $1, 0; @p st.{space}.{kind} [$0], {registers}; }}"
-        _ptx(text, "", code + "r" * (1 + len(words)), address, self.select(where, 1, 0), *words, pure=False)
+        self._only(where, f"st.{space}.{kind} [$0], {registers};", code, address, *words)
 
     def store(self, array: Any, index: Any, size: int, words: Sequence[Any], where: Any = True) -> None:
         self._store("global", "l", self._address(array, index, size), size, words, where)
@@ -191,6 +204,29 @@ class Threads:
         """
         text = "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, "
         return _ptx(text + "{$10,$11,$12,$13};", "ffff", "rrrrrrffff", *a, *b, *c, pure=False)
+
+    def wgmma(self, a: Sequence[Any], start: Any, offsets: Sequence[int], c: Sequence[Any]) -> list[Any]:
+        """`c[64, n]` plus each `a[64, 16] @ b[16, n]`, for four warps. Each warp has 16 rows, held as for `mma`.
+
+        c is a list of `mma`'s results. Each b lies in shared memory at `start + offset`, in units of 16 bytes: the
+        first halves of its columns, then the second halves. `fence_for_tensor_cores` must follow its stores.
+        """
+        count, n = 4 * len(c), 8 * len(c)
+        low_word = (self.shared & 0x3FFFF) // 16 + start + (n << 16)  # of a descriptor, with the step between halves
+        lines = [f".reg .b32 low; .reg .b64 b<{len(a)}>;"]
+        for index, offset in enumerate(offsets):  # the high word is the step between groups of eight columns
+            lines.append(f"add.s32 low, ${2 * count}, {offset}; mov.b64 b{index}, {{low, 8}};")
+        lines.append("wgmma.fence.sync.aligned;")
+        for index in range(len(a)):
+            operands = f"{_registers(0, count)}, {_registers(2 * count + 1 + 4 * index, 4)}, b{index}"
+            lines.append(f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.bf16.bf16 {operands}, 1, 1, 1, 0;")
+        lines.append("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;")
+        codes = [*map(str, range(count)), *"r" * (1 + 4 * len(a))]
+        sums = _ptx(f"{{ {' '.join(lines)} }}", "f" * count, codes, *jax.tree.leaves((c, low_word, a)), pure=False)
+        return [sums[first : first + 4] for first in range(0, count, 4)]
+
+    def fence_for_tensor_cores(self) -> None:
+        _ptx("fence.proxy.async.shared::cta;", "", "", pure=False)
 
     exp2 = _instruction("ex2.approx.ftz.f32 $0, $1;", "f", "f")
     reciprocal = _instruction("rcp.approx.ftz.f32 $0, $1;", "f", "f")
