@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from combs_jax.sharding.programs import current_mesh
 
@@ -45,8 +46,19 @@ def has_cudnn() -> bool:
 
 def when_differentiated(fast: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
     """`fast`, except under grad and jvp."""
+
+    def rule(primals: Any, tangents: Any) -> Any:
+        # Constants must get no tangent. One of zeros costs a product, and JAX 0.11 cannot transpose it under remat.
+        (leaves, tree), changes = jax.tree.flatten(primals), jax.tree.leaves(tangents)
+        moving = {index: change for index, change in enumerate(changes) if not isinstance(change, SymbolicZero)}
+
+        def of_moving(values: dict[int, Any]) -> Any:
+            return plain(*tree.unflatten(values.get(index, leaf) for index, leaf in enumerate(leaves)))
+
+        return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
+
     function = jax.custom_jvp(fast)
-    function.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
+    function.defjvp(rule, symbolic_zeros=True)
     return function
 
 

@@ -87,6 +87,13 @@ def test_a_tree():
     assert kernels(run, *abstract(SPEC, None, 1, 256)) == {"chunk_attention": 2}
 
 
+@pytest.mark.parametrize("length", [2, 40])
+def test_gradients_pass_through_packed_weights(length):
+    params, tokens, _ = abstract(SPEC, "q4_0", 1, length)
+    gradient = jax.grad(lambda embeds, params: cj.forward(params, None, embeds=embeds)[0].sum())
+    assert not kernels(gradient, jax.eval_shape(cj.embed, params, tokens), params)
+
+
 def test_twins_serve_grad_vmap_and_other_platforms():
     params, tokens, cache = abstract(SPEC, None, 1, 1)
     assert not kernels(jax.grad(lambda *args: cj.forward(*args)[0].sum()), params, tokens, cache)
