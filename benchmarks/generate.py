@@ -151,15 +151,20 @@ def mixed_requests(args):
 def mixed_peers(args, peer):
     """The least seconds that transformers takes."""
     (prompts, budgets), times = mixed_requests(args), []
-    ways = {f"generate, batch {size}": functools.partial(peer.in_batches, size=size) for size in args.peer_batches}
-    for name, way in (ways | {"generate_batch": peer.continuously}).items():
+    in_batches = functools.partial(peer.in_batches, limit=args.peer_seconds[0])
+    ways = {f"generate, batch {size}": functools.partial(in_batches, size=size) for size in args.peer_batches}
+    ways["generate_batch"] = functools.partial(peer.continuously, limit=args.peer_seconds[1])
+    # Nearly every step has a new shape, and cuDNN's set-up for one takes several times as long as the step.
+    peer.torch.backends.cuda.enable_cudnn_sdp(False)
+    for name, way in ways.items():
         try:
-            seconds, how = way(prompts, budgets, limit=args.peer_seconds)
+            seconds, how = way(prompts, budgets)
             report(f"mixed, transformers' {name}: {seconds:.1f} s, {sum(budgets) / seconds:,.0f} tok/s ({how})")
             times.append(seconds)
         except Exception as error:  # out of memory, mostly; the other ways still count
             report(f"mixed, transformers' {name} failed: {type(error).__name__}: {str(error)[:200]}")
         common.release_torch_memory()
+    peer.torch.backends.cuda.enable_cudnn_sdp(True)
     return min(times, default=None)
 
 
@@ -249,7 +254,7 @@ def main():
     add("--windows", type=int, default=16)
     add("--no-peer", action="store_true", help="leave transformers out")
     add("--peer-batches", type=int, nargs="*", default=[128], help="of transformers' generate, on the mixed requests")
-    add("--peer-seconds", type=float, default=20, help="for each of transformers' ways through the mixed requests")
+    add("--peer-seconds", type=float, nargs=2, default=[80, 20], help="at most, for its generate and generate_batch")
     args = parser.parse_args()
 
     # JAX never returns device memory, so transformers has its large run first, and is gone before ours.
