@@ -15,6 +15,7 @@ A config file, 8B or 1B gets random weights. The parts:
 
 import argparse
 import functools
+import logging
 import time
 from pathlib import Path
 
@@ -98,6 +99,7 @@ class Peer:
                 elif not manager.is_running():
                     break
             seconds = time.perf_counter() - start
+            logging.getLogger("ContinuousBatchingLogger").setLevel(logging.ERROR)  # it warns of each cancellation
             for request in left:
                 manager.cancel_request(request)
         if left and seconds >= limit:

@@ -28,12 +28,8 @@ def applies(operands: Operands, fused: Fused) -> bool:
     (rows, width), weights = operands.x.shape, operands.weights
     dense = is_bfloat16(operands) and not any(isinstance(weight, Packed) for weight in weights)
     shaped = width % DEPTH == 0 and all(weight.shape[0] % 8 == 0 for weight in weights)
-    return (
-        dense
-        and shaped
-        and DENSE_ROWS < rows <= STREAMED_ROWS
-        and (fused.gate is None or is_plain_gate(operands, fused))
-    )
+    gated = fused.gate is None or is_plain_gate(operands, fused)
+    return dense and shaped and gated and DENSE_ROWS < rows <= STREAMED_ROWS
 
 
 def _partial_sums(
@@ -80,14 +76,12 @@ def _partial_sums(
             pl.when((block >= 0) & (block < count))(functools.partial(run, group, out_ref, block))
             block -= count
 
+    shapes = [(stages, tall, DEPTH), (stages, members * tile, DEPTH)]
     return plgpu.kernel(
         kernel,
         out_type=[jax.ShapeDtypeStruct((splits, tall, out), jnp.bfloat16 if gate else jnp.float32) for out in outs],
         scratch_types=[
-            *(
-                plgpu.SMEM((stages, size, DEPTH), x.dtype, transforms=arrays.SWIZZLED)
-                for size in (tall, members * tile)
-            ),
+            *(plgpu.SMEM(shape, x.dtype, transforms=arrays.SWIZZLED) for shape in shapes),
             plgpu.Barrier(num_arrivals=1 + members, num_barriers=stages),
         ],
         grid=(sum(counts),),
