@@ -53,7 +53,7 @@ def when_differentiated(fast: Callable[..., Any], plain: Callable[..., Any]) -> 
         moving = {index: change for index, change in enumerate(changes) if not isinstance(change, SymbolicZero)}
 
         def of_moving(values: dict[int, Any]) -> Any:
-            return plain(*tree.unflatten(values.get(index, leaf) for index, leaf in enumerate(leaves)))
+            return plain(*jax.tree.unflatten(tree, [values.get(index, leaf) for index, leaf in enumerate(leaves)]))
 
         return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
 
