@@ -222,20 +222,19 @@ class _Block:
             onto = None if operands.onto is None else t.load(operands.onto, row * out + column, 4 * together)
             if operands.gain is not None:
                 scale = t.rsqrt(gathered(0, range(tiling.threads // 32), 1)[0] * (1 / job.width) + self.fused.norm_eps)
-            products = []
+            by_weight = []
             for position, member in enumerate(job.members):
                 offsets = [32 + (warp * len(job.members) + position) * job.sums for warp in range(tiling.column_warps)]
                 values = gathered(row * (across + 4 // together) + place, offsets, together)
                 values = values if operands.gain is None else [value * scale for value in values]
                 if (bias := operands.biases[member]) is not None:
-                    values = _added(
-                        values, [x for word in t.load(bias, column, 2 * together) for x in _floats(t, word)]
-                    )
-                products.append(values)
+                    pairs = t.load(bias, column, 2 * together)
+                    values = _added(values, [x for pair in pairs for x in _floats(t, pair)])
+                by_weight.append(values)
             if self.fused.gate is None:
                 size, words = 4, map(t.as_word, values if onto is None else _added(values, map(t.as_float, onto)))
             else:
-                values = [*map(functools.partial(_gated, t, self.fused.gate), *products), 0.0]
+                values = [*map(functools.partial(_gated, t, self.fused.gate), *by_weight), 0.0]  # 0 pairs a lone one
                 size, words = 2, map(t.pair, values[:together:2], values[1::2])
             real = (item < job.rows * across) & (self.first_row // together + place < out)
             t.store(result, row * out + column, size * together, [*words], real)
