@@ -1,6 +1,7 @@
 """The cache as a whole: a store for each layer, and each row's position."""
 
 import dataclasses
+import functools
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -50,6 +51,11 @@ class Cache:
     @property
     def batch(self) -> int:
         return self.lengths.shape[-1]
+
+    @functools.cached_property
+    def _on_host(self) -> tuple[np.ndarray, np.ndarray]:
+        """`lengths` and `failed`. Reading them waits for the device, so `with_known_lengths` fills this in."""
+        return jax.device_get((self.lengths, self.failed))
 
     @property
     def usage(self) -> Usage:
@@ -172,9 +178,9 @@ def _refusals(cache: Cache, spec: ArchSpec, lengths: Any, count: Any) -> tuple[A
     return lengths + count > cache.max_len, (lengths > 0) & (lengths <= boundary) & (lengths + count > boundary)
 
 
-def check_room(cache: Cache, spec: ArchSpec, count: np.ndarray) -> None:
-    """Raises where `advance` would mark a row as failed."""
-    lengths, failed = jax.device_get((cache.lengths, cache.failed))
+def check_room(cache: Cache, spec: ArchSpec, count: np.ndarray) -> np.ndarray:
+    """Raises where `advance` would mark a row as failed, and else gives the lengths that it would reach."""
+    lengths, failed = cache._on_host
     full, crossing = _refusals(cache, spec, lengths, count)
     if failed.any():
         raise CombsError(
@@ -199,6 +205,13 @@ def check_room(cache: Cache, spec: ArchSpec, count: np.ndarray) -> None:
                 f"the cache is full: these tokens need {wanted} more pages and {free} of {cache.pool} are free. "
                 "Make the cache with more pages"
             )
+    return lengths + count
+
+
+def with_known_lengths(cache: Cache, lengths: np.ndarray) -> Cache:
+    """The result of a checked call, which the next check then need not wait for."""
+    vars(cache)["_on_host"] = lengths, np.zeros(len(lengths), bool)
+    return cache
 
 
 def advance(

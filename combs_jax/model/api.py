@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from combs_jax.cache.state import Cache, check_room
+from combs_jax.cache.state import Cache, check_room, with_known_lengths
+from combs_jax.errors import CombsError
 from combs_jax.model import inputs as checks
 from combs_jax.model.decoder import head, look_up
 from combs_jax.model.step import Output, poisoned, step
@@ -25,6 +26,19 @@ CHUNK_TOKENS = 16384  # over all rows: a longer input goes through a cache in ch
 
 _step = Program(step, static_argnames=("spec", "output"))
 _step_in_place = Program(step, static_argnames=("spec", "output"), donate_argnames="cache")
+
+
+def _token_step(
+    params: Params, ids: Array, mask: Array | None, cache: Cache, *, spec: ArchSpec, output: Output
+) -> tuple[Array, Cache | None]:
+    """`step` for one unchecked id a row. A bad one fails every row, so that none of them takes a token."""
+    ids = ids.reshape(-1, 1)
+    bad = checks.outside_vocabulary(ids, spec).any(where=mask)
+    return step(params, jnp.where(bad, -1, ids), mask, cache, spec=spec, output=output)
+
+
+_token = Program(_token_step, static_argnames=("spec", "output"))
+_token_in_place = Program(_token_step, static_argnames=("spec", "output"), donate_argnames="cache")
 
 
 @program()
@@ -82,6 +96,21 @@ def _run_chunks(
     return results[0] if len(results) == 1 else jnp.concatenate(results, axis=1), cache
 
 
+def _run_token(
+    params: Params, ids: Any, mask: np.ndarray, cache: Cache, spec: ArchSpec, output: Output, donate: bool
+) -> tuple[Array, Cache]:
+    """Runs one id a row. Reading ids waits for the step that chose them, so this step is queued before their check."""
+    run, ids = _token_in_place if donate else _token, jax.copy_to_host_async(ids)
+    result, after = run(params, ids, None if mask.all() else mask, cache, spec=spec, output=output)
+    try:
+        checks.check_ids(np.asarray(ids).reshape(mask.shape) * mask, spec)
+    except CombsError:
+        if donate:  # the step changed nothing but `failed`, so the caller gets its arrays back
+            vars(cache).update(vars(after), failed=after.failed & False)
+        raise
+    return result, after
+
+
 def _call(
     output: Output,
     axes: tuple[str, ...],
@@ -97,24 +126,24 @@ def _call(
     inputs, mask = checks.model_inputs(spec, tokens, embeds, mask, axes)
     if cache is not None:
         checks.check_cache(cache, params, spec, inputs.shape[0])
+    shape = (inputs.shape[0], inputs.shape[1] if len(axes) == 2 else 1)
+
+    def as_rows(values: Any) -> Any:  # on the device this is a program of its own, which a token's step does without
+        return values if len(axes) == 2 else values[:, None]
+
     if is_tracing():
-        return _step(params, inputs, None if mask is None else mask != 0, cache, spec=spec, output=output)
-    mask = checks.host_mask(mask, inputs.shape[:2])
-
-    def check_values() -> None:
-        if inputs.ndim == 2:
-            checks.check_ids(np.where(mask, np.asarray(inputs), 0), spec)
-        if cache is not None:
-            check_room(cache, spec, mask.sum(1))
-
-    # Reading values waits for the step before. So a one-token step on a copy is queued first, to keep the device busy.
-    queue_first = cache is not None and not donate and inputs.shape[1] == 1
-    if not queue_first:
-        check_values()
-    results = _run_chunks(params, inputs, mask, cache if donate or cache is None else _copy(cache), spec, output)
-    if queue_first:
-        check_values()
-    return results
+        mask = None if mask is None else as_rows(mask != 0)
+        return _step(params, as_rows(inputs), mask, cache, spec=spec, output=output)
+    mask = checks.host_mask(mask, shape)
+    lengths = mask.sum(1) if cache is None else check_room(cache, spec, mask.sum(1))
+    if cache is not None and embeds is None and shape[1] == 1:
+        result, cache = _run_token(params, inputs, mask, cache, spec, output, donate)
+    else:
+        if embeds is None:
+            checks.check_ids(np.asarray(inputs).reshape(shape) * mask, spec)
+        cache = cache if donate or cache is None else _copy(cache)
+        result, cache = _run_chunks(params, as_rows(inputs), mask, cache, spec, output)
+    return result, cache and with_known_lengths(cache, lengths)
 
 
 def forward(

@@ -76,7 +76,7 @@ def float_array(values: Any, axes: tuple[str, ...] | None, spec: ArchSpec, name:
 
 
 def model_inputs(spec: ArchSpec, tokens: Any, embeds: Any, mask: Any, axes: tuple[str, ...]) -> tuple[Any, Any]:
-    """Ids `[batch, seq]` or embeddings `[batch, seq, hidden]`, and their mask if there is one."""
+    """Ids with these axes, or embeddings with one more, and their mask if there is one."""
     if (tokens is None) == (embeds is None):
         raise CombsError("pass either tokens, or embeds= with tokens=None")
     inputs = token_array(tokens, axes) if embeds is None else float_array(embeds, axes, spec, "embeds")
@@ -85,8 +85,6 @@ def model_inputs(spec: ArchSpec, tokens: Any, embeds: Any, mask: Any, axes: tupl
         raise CombsError(f"the input is empty: its shape is {list(inputs.shape)}. Pass at least one token")
     if mask is not None and (mask := _array(mask, "mask")).shape != shape:
         raise CombsError(f"mask must cover just these tokens, with the shape {list(shape)}, not {list(mask.shape)}")
-    if len(axes) == 1:
-        return inputs[:, None], None if mask is None else mask[:, None]
     return inputs, mask
 
 
@@ -96,7 +94,7 @@ def host_mask(mask: Any, shape: tuple[int, ...]) -> np.ndarray:
     mask = np.asarray(mask)
     if mask.dtype != bool and not ((mask == 0) | (mask == 1)).all():
         raise CombsError("mask must hold 1 for real tokens and 0 for padding; it is not an additive bias")
-    return mask.astype(bool)
+    return mask.astype(bool).reshape(shape)
 
 
 def check_cache(cache: Cache, params: Params, spec: ArchSpec, batch: int) -> None:

@@ -119,7 +119,7 @@ def test_a_cache_is_a_value(params, filled, want):
 def test_donation_updates_in_place():
     params = tiny_params((None,))
     cache = cj.init_cache(params, 1, 2**15)
-    step = api._step_in_place.lower(params, TOKENS[:1, :1], None, cache, spec=params.spec, output="last").compile()
+    step = api._token_in_place.lower(params, TOKENS[:1, :1], None, cache, spec=params.spec, output="last").compile()
     assert step.memory_analysis().temp_size_in_bytes < nbytes(cache) / 4
 
     address = cache.layers[0].data.unsafe_buffer_pointer()
@@ -140,6 +140,31 @@ def test_a_refused_call_leaves_the_cache_usable(params, filled, want, donate):
     assert_close(logits, want[:, 10:])
     with pytest.raises(cj.CombsError, match="the cache is full"):
         cj.decode(params, [1, 1, 1], full, donate=donate)
+
+
+@pytest.mark.parametrize("kind", ["contiguous", "paged"])
+def test_a_bad_id_on_the_device_leaves_a_donated_cache_as_it_was(params, kind):
+    """The step has run by the time its ids are read. Here it would take a page, and overwrite a slot of the ring."""
+    _, cache = cj.prefill(params, random_tokens((3, 64)), cj.init_cache(params, 3, 128, kind=kind))
+    before = jax.tree.map(np.array, cache)
+    with pytest.raises(cj.CombsError, match=r"token id 97 at tokens\[1, 0\]"):
+        cj.decode(params, jnp.array([1, 97, 1]), cache, donate=True)
+    np.testing.assert_equal(snapshot(cache), snapshot(before))
+
+    logits, cache = cj.decode(params, jnp.array([1, 97, 1]), cache, mask=[1, 0, 1], donate=True)
+    assert_close(logits[::2], cj.decode(params, [1, 1, 1], before)[0][::2])
+    assert cache.lengths.tolist() == [65, 64, 65]
+
+
+def test_a_loop_knows_its_lengths_without_reading_them(params, monkeypatch):
+    _, cache = cj.prefill(params, TOKENS[:, :10], cj.init_cache(params, 3, 16))
+    with monkeypatch.context() as patch:
+        patch.delattr(jax, "device_get")
+        for _ in range(6):
+            _, cache = cj.decode(params, [1, 1, 1], cache, mask=[0, 1, 0])
+        with pytest.raises(cj.CombsError, match="row 1 holds 16"):
+            cj.decode(params, [1, 1, 1], cache)
+    assert cj.decode(params, [1, 1, 1], cj.rewind(cache, 1))[1].lengths.tolist() == [10, 16, 10]
 
 
 def test_200_lengths_compile_at_most_12_programs():
