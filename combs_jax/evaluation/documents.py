@@ -11,8 +11,9 @@ from jaxtyping import Array, Float
 
 from combs_jax.errors import CombsError, whole_number
 from combs_jax.evaluation.inputs import Text, encode_texts, listed, start_id, starting_with
-from combs_jax.evaluation.targets import Measure, Passage, measure_targets
-from combs_jax.model.logprobs import pick_logprobs
+from combs_jax.evaluation.targets import Measure, Passage, measure_targets, target_logprobs
+from combs_jax.kernels.softmax import pick_logprobs
+from combs_jax.model.decoder import head
 from combs_jax.params import Params, resolve_spec
 from combs_jax.text import Tokenizer
 from combs_jax.text.tokenizer import check_tokenizer
@@ -127,10 +128,11 @@ def perplexity(
     """
     resolve_spec(params)
     corpus = _Corpus([params], documents, tokenizer, window, stride)
-    return corpus.summary(corpus.measure(pick_logprobs, progress)[0])
+    return corpus.summary(corpus.measure(target_logprobs, progress)[0])
 
 
-def _differences(reference: Array, other: Array, rows: Array, targets: Array) -> tuple[Array, ...]:
+def _differences(models: Sequence[Params], states: Sequence[Array], rows: Array, targets: Array) -> tuple[Array, ...]:
+    reference, other = (head(params, params.spec, x) for params, x in zip(models, states, strict=True))
     p, q = jax.nn.log_softmax(reference), jax.nn.log_softmax(other)
     divergence = jnp.maximum((jnp.exp(p) * (p - q)).sum(-1), 0)  # rounding can take it just below zero
     agrees = reference.argmax(-1) == other.argmax(-1)

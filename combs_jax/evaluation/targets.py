@@ -9,14 +9,13 @@ from jaxtyping import Array, Int
 from combs_jax.evaluation.packs import Plan, filled, fitting, plan_packs
 from combs_jax.evaluation.streaming import cut, fetched, items_by_pack, stream_states
 from combs_jax.kernels.dispatch import on_cpu
-from combs_jax.model.decoder import head
-from combs_jax.model.logprobs import head_rows, pick_logprobs
+from combs_jax.model.logprobs import head_logprobs, head_rows
 from combs_jax.params import Params
 from combs_jax.sharding.programs import program
 
 TARGETS_PER_ROW = 8  # on average, at most: one row of logits serves every choice that follows the same prefix
 
-# From each model's logits, each target's row in them, and the targets: arrays with a value for each target.
+# From the models, their final states, each target's row in those, and the targets: arrays with a value a target.
 Measure: TypeAlias = Callable[..., tuple[Array, ...]]
 
 
@@ -31,8 +30,14 @@ class Passage(NamedTuple):
 def _run_head(
     measure: Measure, models: Sequence[Params], states: Sequence[Array], places: Array, rows: Array, targets: Array
 ) -> tuple[Array, ...]:
-    logits = [head(params, params.spec, x[places]) for params, x in zip(models, states, strict=True)]
-    return measure(*logits, rows, targets)
+    return measure(models, [x[places] for x in states], rows, targets)
+
+
+def target_logprobs(
+    models: Sequence[Params], states: Sequence[Array], rows: Array, targets: Array
+) -> tuple[Array, ...]:
+    """The `Measure` of one model: each target's log-probability, and whether it is the first choice."""
+    return head_logprobs(models[0], models[0].spec, states[0], rows, targets)
 
 
 def _queue_heads(
@@ -68,7 +73,7 @@ def passage_logprobs(params: Params, passages: Sequence[Passage], progress: bool
     """For each passage, its scored tokens' log-probabilities, and whether greedy decoding would give them all."""
     logprobs, greedy = np.zeros(0, np.float32), np.zeros(0, bool)
     if scored := [passage for passage in passages if passage.scored]:
-        logprobs, greedy = measure_targets(pick_logprobs, [params], scored, progress)
+        logprobs, greedy = measure_targets(target_logprobs, [params], scored, progress)
     ends = np.cumsum([passage.scored for passage in passages], dtype=int).tolist()
     spans = [slice(end - passage.scored, end) for passage, end in zip(passages, ends, strict=True)]
     return [(logprobs[span], bool(greedy[span].all())) for span in spans]

@@ -20,6 +20,7 @@ from combs_jax.params import Params, layer_table
 from combs_jax.quant import Packed
 from combs_jax.sharding.programs import by_rows, from_vocabulary
 from combs_jax.spec import ArchSpec
+from combs_jax.weights import Weight
 
 
 def look_up(params: Params, spec: ArchSpec, tokens: Int[Array, "*shape"]) -> Float[Array, "*shape hidden"]:
@@ -114,15 +115,18 @@ def run_layers(
     return run_and_capture(params, spec, x, stores, span, rope_lengths, ())[:2]
 
 
-def head(params: Params, spec: ArchSpec, states: Float[Array, "*shape hidden"]) -> Float[Array, "*shape vocab"]:
-    """Logits from final-normed states."""
+def head_weight(params: Params, spec: ArchSpec) -> Weight | None:
     if spec.head == "absent":
         raise CombsError(
             "this checkpoint has no output head, so it gives hidden states but no logits. If its embedding should "
             "serve as the head, use load(..., tie_embeddings=True)"
         )
-    bias = params.head_bias if "head" in spec.biases else None
-    weights = {"head": params.embed if spec.head == "tied" else params.head, "head_bias": bias}
+    return params.embed if spec.head == "tied" else params.head
+
+
+def head(params: Params, spec: ArchSpec, states: Float[Array, "*shape hidden"]) -> Float[Array, "*shape vocab"]:
+    """Logits from final-normed states."""
+    weights = {"head": head_weight(params, spec), "head_bias": params.head_bias if "head" in spec.biases else None}
     with jax.named_scope("head"):
         logits = (
             by_rows(Projections(spec, weights, params.dtype).one(by_rows(states), "head"), "vocab") * spec.logit_scale

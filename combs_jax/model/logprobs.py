@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from combs_jax.kernels.softmax import summarize
-from combs_jax.model.decoder import head
+from combs_jax.kernels.softmax import Picks, pick_from_product, pick_logprobs
+from combs_jax.model.decoder import head, head_weight
 from combs_jax.params import Params
 from combs_jax.spec import ArchSpec
 
@@ -35,24 +35,28 @@ def in_chunks(function: Callable[..., Any], most: int, *arrays: Array) -> Any:
     return jax.tree.map(lambda result: result.reshape(-1, *result.shape[2:])[:count], results)
 
 
-def pick_logprobs(
-    logits: Float[Array, "rows vocab"], rows: Int[Array, " n"], targets: Int[Array, " n"]
-) -> tuple[Float[Array, " n"], Bool[Array, " n"]]:
-    """The log-probability of each target in its row of logits, and whether it is that row's first choice."""
-    top, best, total = summarize(logits)
-    chosen = logits.at[rows, targets].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
-    return chosen - top[rows] - jnp.log(total)[rows], best[rows] == targets
+def head_logprobs(
+    params: Params,
+    spec: ArchSpec,
+    states: Float[Array, "rows hidden"],
+    rows: Int[Array, " n"],
+    targets: Int[Array, " n"],
+) -> Picks:
+    """`pick_logprobs` of the head's logits."""
+    bare = "head" not in spec.biases and spec.logit_scale == 1 and spec.logit_softcap is None
+    fused = bare and pick_from_product(states.astype(params.dtype), head_weight(params, spec), rows, targets)
+    return fused or pick_logprobs(head(params, spec, states), rows, targets)
 
 
 def token_logprobs(
     params: Params, spec: ArchSpec, states: Float[Array, "n hidden"], targets: Int[Array, " n"]
-) -> tuple[Float[Array, " n"], Bool[Array, " n"]]:
+) -> Picks:
     """Each target's log-probability after its final-normed state, and whether greedy decoding would choose it.
 
     `[n, vocab]` never exists whole, under grad either. A target outside the vocabulary gives NaN.
     """
 
     def chunk(states: Array, targets: Array) -> tuple[Array, Array]:
-        return pick_logprobs(head(params, spec, states), jnp.arange(len(targets)), targets)
+        return head_logprobs(params, spec, states, jnp.arange(len(targets)), targets)
 
     return in_chunks(chunk, head_rows(spec), states, targets)

@@ -14,6 +14,7 @@ from combs_jax.kernels import dispatch
 from combs_jax.kernels.hopper.products import products
 from combs_jax.kernels.matmul import Fused, Operands
 from combs_jax.model.decoder import run_layers
+from combs_jax.model.logprobs import token_logprobs
 from combs_jax.quant import Packed
 from combs_jax.quantization import random_quantized
 
@@ -101,3 +102,27 @@ def test_twins_serve_grad_vmap_and_other_platforms():
     assert not kernels(cj.forward, params, tokens, cache, platform="tpu")
     with cj.plain_jax():
         assert not kernels(cj.forward, params, tokens, cache)
+
+
+@pytest.mark.parametrize(
+    ("changes", "mix", "count"),
+    [
+        ({}, None, 1),
+        ({"vocab_size": 1024}, None, 1),
+        ({"vocab_size": 1001}, None, 0),
+        ({"logit_softcap": 30.0}, None, 0),
+        ({"logit_scale": 0.5}, None, 0),
+        ({"biases": ("head",)}, None, 0),
+        ({}, "q4_0", 0),
+    ],
+)
+def test_scoring_skips_the_logits_of_a_bare_head(changes, mix, count):
+    spec = dataclasses.replace(SPEC, **changes)
+    params, tokens, _ = abstract(spec, mix, 1, 2048)
+
+    def total(states, params, tokens):
+        return token_logprobs(params, spec, states[0], tokens[0])[0].sum()
+
+    arguments = jax.eval_shape(cj.embed, params, tokens), params, tokens
+    assert kernels(total, *arguments).total() == count
+    assert not kernels(jax.grad(total), *arguments)

@@ -1,17 +1,29 @@
-"""What the array-level products share."""
+"""What the array-level kernels share."""
+
+import functools
 
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from combs_jax.kernels.hopper.products import GATES
 
 SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
+TILE = plgpu.Layout.WGMMA
+
+# From JAX 0.12 on, a plain assignment must cover whole cache lines.
+store = functools.partial(plgpu.store, optimized=False) if hasattr(plgpu, "store") else lambda ref, x: ref.set(x, ...)
 
 
 def compiler_params(**options: bool) -> plgpu.CompilerParams:
     semantics = plgpu.LoweringSemantics.Lane
     return plgpu.CompilerParams(approx_math=True, lowering_semantics=semantics, reduction_scratch_bytes=0, **options)
+
+
+def across(vector: Array, shape: tuple[int, ...], axis: int) -> Array:
+    """A tile in which `vector` runs along `axis`."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), TILE)
 
 
 def gated(gate: str, sums: Array) -> Array:

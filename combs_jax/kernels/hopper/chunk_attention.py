@@ -16,11 +16,12 @@ from jaxtyping import Array, Int
 
 from combs_jax.cache.store import PAGE, Span, Store, round_up
 from combs_jax.kernels.attention import MASKED, Scoring
+from combs_jax.kernels.hopper.arrays import TILE, across
 from combs_jax.kernels.hopper.threads import LOG2_E
 
 ROWS, WORKERS, STAGES = 64, 2, 2  # queries of a warpgroup; warpgroups that multiply; key blocks in flight
 QUERIES = ROWS * WORKERS
-TILE, BY_ROW, BY_COLUMN = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA.reduce(1), plgpu.Layout.WGMMA.reduce(0)
+BY_ROW, BY_COLUMN = TILE.reduce(1), TILE.reduce(0)
 
 
 def _itinerary(
@@ -41,10 +42,6 @@ def _itinerary(
     units, places = store.locate(span, jnp.minimum(starts, jnp.maximum(end - 1, 0)))
     pages = units * (store.data.shape[1] * 2 * store.size // PAGE) + places // PAGE
     return seen.sum(-1, dtype=jnp.int32), slots.astype(jnp.int32), pages.reshape(*slots.shape, -1).astype(jnp.int32)
-
-
-def _across(vector: Array, shape: tuple[int, int], axis: int) -> Array:
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), TILE)
 
 
 @functools.partial(jax.jit, static_argnames=("scoring", "interpret"))
@@ -104,13 +101,13 @@ def chunk_attention(q: Array, store: Store, span: Span, *, scoring: Scoring, int
                 if tree:
 
                     def of_keys(ref: Any) -> Array:
-                        return _across(
+                        return across(
                             plgpu.load(ref.at[row, pl.ds(slot, keys)], layout=BY_COLUMN, optimized=False), tile, 1
                         )
 
                     seen &= query + oldest < of_keys(tree[0])
                     if window is not None:
-                        seen &= of_keys(tree[1]) > _across(reach, tile, 0)
+                        seen &= of_keys(tree[1]) > across(reach, tile, 0)
                 elif window is not None:
                     seen &= key - query > oldest - slot - window
                 return jnp.where(seen, scores, MASKED)
@@ -135,7 +132,7 @@ def chunk_attention(q: Array, store: Store, span: Span, *, scoring: Scoring, int
                     scores = lax.cond(edge, lambda: mask(scores, slot), lambda: scores)
                 gain = LOG2_E * (scale if cap is None else cap)
                 new_top = jnp.maximum(top, scores.max(axis=1))
-                weights = jnp.exp2(scores * gain - _across(new_top * gain, tile, 0))
+                weights = jnp.exp2(scores * gain - across(new_top * gain, tile, 0))
                 decay = jnp.exp2((top - new_top) * gain)
                 total, narrow = total * decay + weights.sum(axis=1), weights.astype(jnp.bfloat16)
 
@@ -143,14 +140,14 @@ def chunk_attention(q: Array, store: Store, span: Span, *, scoring: Scoring, int
                     plgpu.barrier_wait(v_ready.at[stage])
                     plgpu.wgmma(sums, narrow, v_tiles.at[stage])
 
-                out = pl.run_state(add_values)(plgpu.ACC.init(out * _across(decay, (ROWS, dim), 0)))
+                out = pl.run_state(add_values)(plgpu.ACC.init(out * across(decay, (ROWS, dim), 0)))
                 plgpu.barrier_arrive(v_done.at[stage])
                 return new_top, total, out
 
             top, total = (plgpu.layout_cast(jnp.full(ROWS, value, jnp.float32), BY_ROW) for value in (MASKED / 2, 0))
             state = (top, total, plgpu.layout_cast(jnp.zeros((ROWS, dim), jnp.float32), TILE))
             _, total, out = lax.fori_loop(0, count, one_block, state)
-            q_tile[...] = (out * _across(1 / jnp.maximum(total, 1e-30), (ROWS, dim), 0)).astype(jnp.bfloat16)
+            q_tile[...] = (out * across(1 / jnp.maximum(total, 1e-30), (ROWS, dim), 0)).astype(jnp.bfloat16)
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(q_tile, out_ref.at[row, pl.ds(first, ROWS), head])
             plgpu.wait_smem_to_gmem(0)

@@ -20,9 +20,6 @@ from combs_jax.kernels.hopper.tilings import DENSE_ROWS, DEPTH, STREAMED_ROWS, S
 from combs_jax.kernels.matmul import Fused, Operands
 from combs_jax.quant import Packed
 
-# From JAX 0.12 on, a plain assignment must cover whole cache lines.
-_store = functools.partial(plgpu.store, optimized=False) if hasattr(plgpu, "store") else lambda ref, x: ref.set(x, ...)
-
 
 def applies(operands: Operands, fused: Fused) -> bool:
     (rows, width), weights = operands.x.shape, operands.weights
@@ -69,7 +66,7 @@ def _partial_sums(
 
             pl.loop(0, min(stages, steps))(fetch)
             sums = pl.run_scoped(multiply, plgpu.ACC((tall, members * tile), jnp.float32))
-            _store(out_ref.at[split, :, own], arrays.gated(gate, sums) if gate else sums)
+            arrays.store(out_ref.at[split, :, own], arrays.gated(gate, sums) if gate else sums)
 
         block = lax.axis_index("block")
         for group, out_ref, count in zip(groups, out_refs, counts, strict=True):
