@@ -18,6 +18,7 @@ from types import SimpleNamespace
 import common
 import evaluate
 import generate
+import jax
 import numpy as np
 from common import medians, report, timed
 
@@ -29,7 +30,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = {
     "8B": ("8B", None, [1, 64], ["loop", "scoring"]),
     "8B-q8_0": ("8B", "q8_0", [1], []),
-    "1B": ("1B", None, [1, 64], ["scoring"]),
+    "1B": ("1B", None, [1, 64], ["loop", "scoring"]),
     "8B-q4_k_m": ("8B", "q4_k_m", [1, 16, 64], ["prefill"]),
     "1B-q4_k_m": ("1B", "q4_k_m", [1], []),
     "cpu": (SMOL, None, [1, 16], ["prefill", "start"]),
@@ -64,16 +65,18 @@ def loop(args, params, _):
     prompt = random_prompts(params, 1, args.context)
     logits, filled = cj.prefill(params, prompt, cj.init_cache(params, 1, 1024))
 
-    def run():
-        tokens, cache = [logits.argmax(-1)[:, None]], filled
+    def run(read):
+        tokens, cache = [read(logits.argmax(-1)[:, None])], filled
         for _ in range(args.steps):
             step_logits, cache = cj.forward(params, tokens[-1], cache)
-            tokens.append(step_logits.argmax(-1))
-        tokens[-1].block_until_ready()
+            tokens.append(read(step_logits.argmax(-1)))
+        jax.block_until_ready(tokens[-1])
         return tokens
 
-    checked = common.token_verdict(params, prompt[0], [token.item() for token in run()])
-    report(f"Python loop over forward: {args.steps / medians([run], args.repeats)[0]:,.1f} tok/s; {checked}")
+    runs = [functools.partial(run, read) for read in (lambda token: token, np.asarray)]
+    for name, one in zip(("Python loop over forward", "  reading each token"), runs, strict=True):
+        checked = common.token_verdict(params, prompt[0], [token.item() for token in one()])
+        report(f"{name}: {args.steps / medians([one], args.repeats)[0]:,.1f} tok/s; {checked}")
 
 
 def start(args, *_):

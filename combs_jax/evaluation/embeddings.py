@@ -19,7 +19,7 @@ from combs_jax.text import Tokenizer
 POOLED_AT_ONCE = 128  # texts
 
 
-@program(float32=True)
+@program()
 def _sum_states(
     states: Float[Array, "tokens hidden"], places: Int[Array, " n"], owners: Int[Array, " n"]
 ) -> Float[Array, "texts hidden"]:

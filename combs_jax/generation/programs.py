@@ -161,7 +161,7 @@ class _Stepper:
         return lax.while_loop(lambda state: goes_on(state) & promising(state), checked, state)
 
 
-@program(static_argnames="mode", donate_argnames="stores")
+@program(few_rows=True, static_argnames="mode", donate_argnames="stores")
 def decode(
     models: tuple[Params, ...],
     stores: tuple[Stores, ...],

@@ -53,6 +53,14 @@ def fused_products(
     return twin(operands)
 
 
+def product(x: Float[Array, "rows width"], w: Array | Packed, dtype: DTypeLike) -> Float[Array, "rows out"]:
+    """`matmul`, through a kernel where one applies. Kernels give float32."""
+    if dtype != jnp.float32:
+        return matmul(x, w, dtype)
+    alone = Operands(x, (w,), (None,), None, None)
+    return fused_products(alone, Fused(0.0, 0.0, None), x.dtype, lambda given: [matmul(given.x, *given.weights)])[0]
+
+
 def contract(subscripts: str, a: Array, b: Array, dtype: DTypeLike = jnp.float32) -> Array:
     """An einsum that accumulates in float32, and never rounds float32 operands to TF32 or bfloat16."""
     precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
@@ -65,11 +73,9 @@ def matmul(
     """`x @ w.T`, as `dtype`."""
     if isinstance(w, Packed):
         return _packed_matmul(x, w, dtype)
-    if not on_cpu():
-        return contract("ri,oi->ro", x, w.astype(x.dtype), dtype)
-    # With one row, or a bfloat16 result, XLA's CPU backend first converts the whole matrix to float32.
+    # XLA first converts the whole matrix to float32 for one row without Triton, and for a bfloat16 result on a CPU.
     padded = jnp.pad(x, ((0, 1), (0, 0))) if x.shape[0] == 1 else x
-    return contract("ri,oi->ro", padded, w.astype(x.dtype))[: x.shape[0]].astype(dtype)
+    return contract("ri,oi->ro", padded, w.astype(x.dtype), jnp.float32 if on_cpu() else dtype)[: len(x)].astype(dtype)
 
 
 @jax.custom_batching.custom_vmap

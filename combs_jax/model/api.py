@@ -37,8 +37,8 @@ def _token_step(
     return step(params, jnp.where(bad, -1, ids), mask, cache, spec=spec, output=output)
 
 
-_token = Program(_token_step, static_argnames=("spec", "output"))
-_token_in_place = Program(_token_step, static_argnames=("spec", "output"), donate_argnames="cache")
+_token = Program(_token_step, few_rows=True, static_argnames=("spec", "output"))
+_token_in_place = Program(_token_step, few_rows=True, static_argnames=("spec", "output"), donate_argnames="cache")
 
 
 @program()

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from combs_jax.kernels.dispatch import on_cpu
-from combs_jax.kernels.matmul import Fused, Operands, fused_products, matmul
+from combs_jax.kernels.matmul import Fused, Operands, fused_products, product
 from combs_jax.model.norms import rms_norm
 from combs_jax.spec import ArchSpec
 from combs_jax.weights import LowRank, Weight
@@ -30,7 +30,7 @@ def linear(x: Float[Array, "*rows width"], w: Weight, dtype: DTypeLike = jnp.flo
     if isinstance(w, LowRank):
         update = linear(linear(x.astype(jnp.float32), w.a), w.b)
         return (linear(x, w.base) + w.scale * update).astype(dtype)
-    return matmul(x.reshape(-1, x.shape[-1]), w, dtype).reshape(*x.shape[:-1], w.shape[0])
+    return product(x.reshape(-1, x.shape[-1]), w, dtype).reshape(*x.shape[:-1], w.shape[0])
 
 
 @dataclasses.dataclass(frozen=True)

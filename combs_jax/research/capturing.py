@@ -106,7 +106,7 @@ def _by_key(weights: Array, keys: Int[Array, "batch seq stored"], key_positions:
     return jax.vmap(row)(weights, jnp.where(found, columns, key_positions.shape[1])).swapaxes(1, 2)
 
 
-@program(float32=True, static_argnums=(4, 5, 6))  # attention weights are float32
+@program(static_argnums=(4, 5, 6))
 def _capture(
     params: Params,
     inputs: Array,

@@ -108,7 +108,7 @@ def with_factors(params: Params, factors: Mapping[str, Mapping[str, Array]]) -> 
     return params.with_weights(changed)
 
 
-@program(float32=True, static_argnums=1)
+@program(static_argnums=1)
 def _merged(w: LowRank, dtype: np.dtype) -> Array:
     base = w.base.unpack() if isinstance(w.base, Packed) else w.base.astype(jnp.float32)
     return (base + w.scale * contract("or,ri->oi", w.b, w.a)).astype(dtype)

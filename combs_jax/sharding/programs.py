@@ -20,8 +20,9 @@ from combs_jax.sharding.meshes import mesh_of, partition, parts, placed
 from combs_jax.tracing import is_tracing
 from combs_jax.weights import LowRank
 
-# XLA tries Triton on every product, and at real sizes it can take minutes to compile one in true float32.
-CUBLAS_ONLY = {"xla_gpu_enable_triton_gemm": False}
+# XLA tries Triton on every product, which takes seconds, and in true float32 minutes. It also joins the weights of
+# products that share an input, which copies them at every call.
+CUBLAS_ONLY = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
 
 
 def current_mesh() -> AbstractMesh | None:
@@ -46,18 +47,17 @@ def _settled(tree: Any, mesh: AbstractMesh) -> Any:
 
 def _multiplies_in_float32(argument: Any) -> bool:
     if isinstance(argument, Params):
-        adapted = (isinstance(weight, LowRank) for layer in argument.layers for weight in layer.values())
-        return argument.dtype == jnp.float32 or any(adapted)
+        return argument.dtype == jnp.float32 or any(LowRank in map(type, layer.values()) for layer in argument.layers)
     return isinstance(argument, tuple | list) and any(map(_multiplies_in_float32, argument))
 
 
 class Program:
     """`jax.jit(function, **options)` for arguments on one device, or on a mesh of any kind.
 
-    `float32` says that the function multiplies in float32 whatever the params' dtype.
+    `few_rows` marks a decoding step. Only there do Triton's products repay their compilation, and only in bfloat16.
     """
 
-    def __init__(self, function: Callable[..., Any], float32: bool = False, **options: Any) -> None:
+    def __init__(self, function: Callable[..., Any], few_rows: bool = False, **options: Any) -> None:
         @functools.wraps(function)
         def traced(*args: Any, **named: Any) -> Any:
             meshes = {mesh_of(leaf) for leaf in jax.tree.leaves((args, named))} - {None}
@@ -77,7 +77,7 @@ class Program:
                 results = _settled(function(*args, **named), inner)
             return _settled(results, outer) if outer.explicit_axes else results
 
-        self._float32 = float32
+        self._few_rows = few_rows
         self._jitted = jax.jit(traced, **options)
         self._with_cublas = jax.jit(traced, compiler_options=CUBLAS_ONLY, **options)
         self.lower, self.eval_shape = self._jitted.lower, self._jitted.eval_shape
@@ -86,7 +86,7 @@ class Program:
         if not is_tracing():  # only the outermost jit sees values, or takes options for the compiler
             if jax.distributed.is_initialized():
                 check_agreement(mesh_of((args, named)), (args, named))
-            if jax.default_backend() == "gpu" and (self._float32 or _multiplies_in_float32(args)):
+            if jax.default_backend() == "gpu" and (not self._few_rows or _multiplies_in_float32(args)):
                 return self._with_cublas(*args, **named)
         return self._jitted(*args, **named)
 

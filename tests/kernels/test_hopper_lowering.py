@@ -80,6 +80,16 @@ def test_a_long_packed_prefill():
     }
 
 
+@pytest.mark.parametrize("mix", [None, "q4_0"])
+def test_an_adapted_model_keeps_the_kernel_for_its_base_weights(mix):
+    params, tokens, cache = abstract(SPEC, mix, 1, 1)
+    adapted = jax.eval_shape(lambda params: cj.add_lora(params, jax.random.key(0)), params)
+    text = jax.jit(cj.forward).trace(adapted, tokens, cache).lower(lowering_platforms=("cuda",)).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert products and not any("bf16" in line for line in products)
+    assert kernels(cj.forward, adapted, tokens, cache)["products"] >= 4
+
+
 def test_a_tree():
     def run(params, tokens, _):
         span = Span(tokens[:, 0], tokens[:, 1], tree=Tree(tokens, tokens))

@@ -146,13 +146,13 @@ def test_70b_lowers_for_eight_tpus():
     assert sum(2 * np.prod(one.data.sharding.shard_shape(one.data.shape)) for one in cache.layers) == 2_684_354_560
 
 
-def test_float32_products_on_a_gpu_are_left_to_cublas(monkeypatch):
+def test_on_a_gpu_only_steps_in_bfloat16_try_triton(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    narrow, total = model(dtype="bfloat16"), Program(lambda models: models[0].final_norm.sum())
+    narrow, total = model(dtype="bfloat16"), Program(lambda models: models[0].final_norm.sum(), few_rows=True)
     adapted = cj.add_lora(narrow, jax.random.key(0), targets="q")
     for params, compiled in ((narrow, 0), (model(), 1), (adapted, 2)):
         assert total([params]) == params.final_norm.sum()
         assert total._with_cublas._cache_size() == compiled
     assert jax.jit(total)([model()]) == model().final_norm.sum()
-    square = Program(lambda x: x @ x, float32=True)
+    square = Program(lambda x: x @ x)
     assert square(np.eye(2, dtype=np.float32)).trace() == 2 and square._with_cublas._cache_size() == 1
