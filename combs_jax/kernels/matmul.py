@@ -73,8 +73,8 @@ def matmul(
     """`x @ w.T`, as `dtype`."""
     if isinstance(w, Packed):
         return _packed_matmul(x, w, dtype)
-    # XLA first converts the whole matrix to float32 for one row without Triton, and for a bfloat16 result on a CPU.
-    padded = jnp.pad(x, ((0, 1), (0, 0))) if x.shape[0] == 1 else x
+    # XLA first converts a bfloat16 matrix to float32 for one row without Triton, and on a CPU for a bfloat16 result.
+    padded = jnp.pad(x, ((0, 1), (0, 0))) if len(x) == 1 and (on_cpu() or x.dtype != jnp.float32) else x
     return contract("ri,oi->ro", padded, w.astype(x.dtype), jnp.float32 if on_cpu() else dtype)[: len(x)].astype(dtype)
 
 

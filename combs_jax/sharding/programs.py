@@ -20,9 +20,10 @@ from combs_jax.sharding.meshes import mesh_of, partition, parts, placed
 from combs_jax.tracing import is_tracing
 from combs_jax.weights import LowRank
 
-# XLA tries Triton on every product, which takes seconds, and in true float32 minutes. It also joins the weights of
-# products that share an input, which copies them at every call.
-CUBLAS_ONLY = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
+# XLA tries Triton on every product, which takes seconds, and in true float32 minutes.
+CUBLAS_ONLY = {"xla_gpu_enable_triton_gemm": False}
+# It also joins the weights of products that share an input, which for many rows copies them at every call.
+UNJOINED = {"xla_gpu_dot_merger_threshold_mb": 0}
 
 
 def current_mesh() -> AbstractMesh | None:
@@ -79,7 +80,7 @@ class Program:
 
         self._few_rows = few_rows
         self._jitted = jax.jit(traced, **options)
-        self._with_cublas = jax.jit(traced, compiler_options=CUBLAS_ONLY, **options)
+        self._with_cublas = jax.jit(traced, compiler_options=CUBLAS_ONLY | ({} if few_rows else UNJOINED), **options)
         self.lower, self.eval_shape = self._jitted.lower, self._jitted.eval_shape
 
     def __call__(self, *args: Any, **named: Any) -> Any:

@@ -21,3 +21,12 @@ def test_a_large_packed_matrix_is_multiplied_in_parts(monkeypatch):
     rng = np.random.default_rng(0)
     (weight, dense), x = random_weight(rng, "q6_k", (24, 256)), rng.normal(size=(3, 256)).astype(np.float32)
     assert_close(jax.jit(lambda *args: matmul.matmul(*args))(x, weight), x @ dense.T, 1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "rows"), [("bfloat16", 2), ("float32", 1)])
+def test_accelerators_pad_a_single_row_in_bfloat16_alone(monkeypatch, dtype, rows):
+    monkeypatch.setattr(matmul, "on_cpu", lambda: False)
+    x, w = (jax.ShapeDtypeStruct(shape, dtype) for shape in ((1, 64), (24, 64)))
+    program = jax.make_jaxpr(lambda *args: matmul.matmul(*args))(x, w)
+    (product,) = (one for one in program.eqns if one.primitive.name == "dot_general")
+    assert (product.invars[0].aval.shape, program.out_avals[0].shape) == ((rows, 64), (1, 24))
