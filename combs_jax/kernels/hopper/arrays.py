@@ -21,6 +21,11 @@ def compiler_params(**options: bool) -> plgpu.CompilerParams:
     return plgpu.CompilerParams(approx_math=True, lowering_semantics=semantics, reduction_scratch_bytes=0, **options)
 
 
+def first_column(tile: Array, out: int, columns: int) -> Array:
+    """Where a tile of a result starts. The last one may overlap the one before it."""
+    return jnp.minimum(tile * columns, out - columns)
+
+
 def across(vector: Array, shape: tuple[int, ...], axis: int) -> Array:
     """A tile in which `vector` runs along `axis`."""
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), TILE)

@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from combs_jax.kernels.hopper import arrays
-from combs_jax.kernels.hopper.tall_products import COLUMNS, first_column, fits, tall_products
+from combs_jax.kernels.hopper.tall_products import COLUMNS, fits, tall_products
 from combs_jax.kernels.hopper.threads import LOG2_E
 from combs_jax.kernels.softmax import Summary, merged
 
@@ -28,7 +28,7 @@ def head_summary(x: Float[Array, "rows width"], w: Float[Array, "vocab width"], 
     def finish(sums: Array, rows: Any, tile: Array, out_ref: Any) -> None:
         columns = plgpu.broadcasted_iota(jnp.int32, sums.shape, 1, layout=arrays.TILE)
         if vocab % COLUMNS:  # the last tile must not count what it shares with the one before it
-            sums = jnp.where(columns >= tile * COLUMNS - first_column(tile, vocab, COLUMNS), sums, -jnp.inf)
+            sums = jnp.where(columns >= tile * COLUMNS - arrays.first_column(tile, vocab, COLUMNS), sums, -jnp.inf)
         top = sums.max(axis=1)
         below = sums - arrays.across(top, sums.shape, 0)
         best = jnp.where(below == 0, columns, COLUMNS - 1).min(axis=1).astype(jnp.float32)
@@ -37,5 +37,5 @@ def head_summary(x: Float[Array, "rows width"], w: Float[Array, "vocab width"], 
 
     result = jax.ShapeDtypeStruct((3, len(tiles), len(x)), jnp.float32)
     top, best, total = tall_products(x, (w,), finish, result, [], "head_summary", interpret)
-    starts = first_column(tiles, vocab, COLUMNS)[:, None]
+    starts = arrays.first_column(tiles, vocab, COLUMNS)[:, None]
     return merged((top, best.astype(jnp.int32) + starts, total), axis=0)

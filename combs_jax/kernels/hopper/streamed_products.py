@@ -42,8 +42,7 @@ def _partial_sums(
         w_refs, out_refs, (x_tiles, w_tiles, ready) = refs[: len(weights)], refs[len(weights) : -3], refs[-3:]
 
         def run(group: tuple[int, ...], out_ref: Any, block: Array) -> None:
-            # The last tile overlaps the one before it, and both store the same values there.
-            first = jnp.minimum(lax.div(block, splits) * tile, out_ref.shape[2] - tile)
+            first = arrays.first_column(lax.div(block, splits), out_ref.shape[2], tile)  # overlaps store equal values
             own, split = pl.ds(pl.multiple_of(first, 8), tile), lax.rem(block, splits)
 
             def fetch(step: Array) -> None:

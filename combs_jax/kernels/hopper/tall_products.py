@@ -27,11 +27,6 @@ def fits(x: Array) -> bool:
     return x.shape[0] % TALL == 0 and x.shape[1] % DEPTH == 0
 
 
-def first_column(tile: Array, out: int, columns: int) -> Array:
-    """Where a tile starts. The last one may overlap the one before it."""
-    return jnp.minimum(tile * columns, out - columns)
-
-
 def tall_products(
     x: Float[Array, "rows width"],
     weights: Sequence[Float[Array, "out width"]],
@@ -67,7 +62,7 @@ def tall_products(
             @pl.loop(0, turns)
             def copy_tile(turn: Array) -> None:
                 row, tile = corner(turn)
-                own = pl.ds(pl.multiple_of(first_column(tile, out, columns), 8), columns)
+                own = pl.ds(pl.multiple_of(arrays.first_column(tile, out, columns), 8), columns)
 
                 @pl.loop(0, steps)
                 def copy_step(step: Array) -> None:
