@@ -103,7 +103,7 @@ def _run_token(
     run, ids = _token_in_place if donate else _token, jax.copy_to_host_async(ids)
     result, after = run(params, ids, None if mask.all() else mask, cache, spec=spec, output=output)
     try:
-        checks.check_ids(np.asarray(ids).reshape(mask.shape) * mask, spec)
+        checks.check_real_ids(ids, mask, spec)
     except CombsError:
         if donate:  # the step changed nothing but `failed`, so the caller gets its arrays back
             vars(cache).update(vars(after), failed=after.failed & False)
@@ -135,15 +135,21 @@ def _call(
         mask = None if mask is None else as_rows(mask != 0)
         return _step(params, as_rows(inputs), mask, cache, spec=spec, output=output)
     mask = checks.host_mask(mask, shape)
-    lengths = mask.sum(1) if cache is None else check_room(cache, spec, mask.sum(1))
-    if cache is not None and embeds is None and shape[1] == 1:
-        result, cache = _run_token(params, inputs, mask, cache, spec, output, donate)
-    else:
+
+    def run_checked(cache: Cache | None) -> tuple[Array, Any]:
         if embeds is None:
-            checks.check_ids(np.asarray(inputs).reshape(shape) * mask, spec)
+            checks.check_real_ids(inputs, mask, spec)
         cache = cache if donate or cache is None else _copy(cache)
-        result, cache = _run_chunks(params, as_rows(inputs), mask, cache, spec, output)
-    return result, cache and with_known_lengths(cache, lengths)
+        return _run_chunks(params, as_rows(inputs), mask, cache, spec, output)
+
+    if cache is None:
+        return run_checked(None)
+    lengths = check_room(cache, spec, mask.sum(1))
+    if embeds is None and shape[1] == 1:
+        result, after = _run_token(params, inputs, mask, cache, spec, output, donate)
+    else:
+        result, after = run_checked(cache)
+    return result, with_known_lengths(after, lengths)
 
 
 def forward(

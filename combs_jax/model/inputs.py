@@ -65,6 +65,11 @@ def check_ids(tokens: np.ndarray, spec: ArchSpec, name: str = "tokens") -> None:
         )
 
 
+def check_real_ids(tokens: Any, mask: np.ndarray, spec: ArchSpec) -> None:
+    """`check_ids`, but padding may hold any id."""
+    check_ids(np.where(mask, np.asarray(tokens).reshape(mask.shape), 0), spec)
+
+
 def float_array(values: Any, axes: tuple[str, ...] | None, spec: ArchSpec, name: str) -> Any:
     """Floats whose last axis is the model's hidden size."""
     values = _array(values, name)

@@ -44,7 +44,7 @@ def checked_inputs(spec: ArchSpec, tokens: Any, embeds: Any, mask: Any) -> tuple
     mask = checks.host_mask(mask, inputs.shape[:2])
     if embeds is None:
         inputs = np.asarray(inputs)
-        checks.check_ids(np.where(mask, inputs, 0), spec)
+        checks.check_real_ids(inputs, mask, spec)
     return inputs, mask
 
 
