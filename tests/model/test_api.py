@@ -119,8 +119,9 @@ def test_a_cache_is_a_value(params, filled, want):
 def test_donation_updates_in_place():
     params = tiny_params((None,))
     cache = cj.init_cache(params, 1, 2**15)
-    step = api._token_in_place.lower(params, TOKENS[:1, :1], None, cache, spec=params.spec, output="last").compile()
-    assert step.memory_analysis().temp_size_in_bytes < nbytes(cache) / 4
+    for program in (api._token_in_place, api._step_in_place):
+        step = program.lower(params, TOKENS[:1, :1], None, cache, spec=params.spec, output="last").compile()
+        assert step.memory_analysis().temp_size_in_bytes < nbytes(cache) / 4
 
     address = cache.layers[0].data.unsafe_buffer_pointer()
     _, after = cj.decode(params, [5], cache, donate=True)

@@ -114,11 +114,10 @@ def test_a_step_has_two_all_reduces_a_layer_and_gathers_only_logits(kind, packed
     sharded = cj.shard(cj.quantize(params, "q8_0") if packed else params, mesh(kind, data=2, model=4))
     cache = cj.init_cache(sharded, 2, 256)
     assert cache.layers[0].data.addressable_shards[0].data.shape[:2] == (1, 1)
-    found = collectives(
-        api._token_in_place.lower(sharded, TOKENS[:2, :1], None, cache, spec=params.spec, output="last")
-    )
-    assert found.count(("all-reduce", 64)) == 2 * 3 + 1  # the last is the embedding's
-    assert max(size for _, size in found) <= 2 * 96
+    for program in (api._token_in_place, api._step_in_place):
+        found = collectives(program.lower(sharded, TOKENS[:2, :1], None, cache, spec=params.spec, output="last"))
+        assert found.count(("all-reduce", 64)) == 2 * 3 + 1  # the last is the embedding's
+        assert max(size for _, size in found) <= 2 * 96
 
 
 def test_generation_gathers_no_weight_or_page(monkeypatch):
